@@ -1,0 +1,288 @@
+"""Momentum that chooses its own coefficients: BFGS in a moving four-dimensional subspace.
+
+The four buffers are an orthonormal basis, and a new gradient adds a fifth vector. `_decide` sees
+only coordinates in those five, and `_update` is the only part that touches param-sized arrays.
+The constants were chosen on the tuning half of `benchmarks/problems.py`.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.scipy.linalg import cho_solve
+
+from optax_momentum import _trees
+from optax_momentum._trees import Tree
+
+_RANK = 4
+_TINY, _HUGE = 1e-30, 1e30  # Gradients beyond these count as zero and as infinite.
+_NEGLIGIBLE = 1e-5  # A share of a vector that float32 rounding could have produced.
+
+
+class SelfTuningState(NamedTuple):
+    """The state of `self_tuning`. The anchor is the last point that it accepted.
+
+    Attributes:
+        count: Steps taken so far, as an int32 that saturates.
+        basis: Four params-shaped trees, orthonormal or zero. The first is along the anchor's
+            gradient.
+        gradient_norm: The norm of the anchor's gradient, or 0 if there is no anchor.
+        step_length: The distance from the anchor to the current params.
+        directions: Two unit vectors in the basis: that step, and the one before it (or zero).
+        curvature: What the model assumes outside the basis. Its unit is
+            `gradient_norm / step_length`, so it does not depend on the loss's scale.
+        excess: Inside the basis, the model's Hessian is `curvature * (identity + excess)`.
+    """
+
+    count: jax.Array  # type: ignore[assignment]
+    basis: tuple[Tree, ...]
+    gradient_norm: jax.Array
+    step_length: jax.Array
+    directions: jax.Array
+    curvature: jax.Array
+    excess: jax.Array
+
+
+def self_tuning() -> optax.GradientTransformationExtraArgs:
+    """Minimises a deterministic loss with no hyperparameters, from one gradient per step.
+
+    Each update combines the gradient with four remembered directions, weighted by a BFGS model
+    of the curvature among them. On a quadratic this follows conjugate gradients, which is
+    momentum with the best rate and beta at every step. A step that overshoots, or that meets a
+    non-finite gradient, is taken back by the next update.
+
+    It is not for minibatch gradients, on which it stalls: use `momentum` there. Apply its
+    updates unchanged, because it learns from the steps that it believes were taken.
+
+    Returns:
+        A transformation whose state holds four params-sized buffers. It needs no `params`.
+
+    Raises:
+        TypeError: From `init`, if a param is a 16-bit float.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, optax, optax_momentum as om
+        >>> loss = lambda x: jnp.sum(jnp.array([1.0, 30.0, 1000.0]) * (x - 2) ** 2)
+        >>> optimizer, x = om.self_tuning(), jnp.zeros(3)
+        >>> state = optimizer.init(x)
+        >>> for _ in range(20):
+        ...     updates, state = optimizer.update(jax.grad(loss)(x), state)
+        ...     x = optax.apply_updates(x, updates)
+        >>> print(jnp.round(x, 3))
+        [2. 2. 2.]
+
+    References:
+        Gill and Leonard, Limited-memory reduced-Hessian methods for large-scale unconstrained
+        optimization, 2003.
+    """
+
+    def init(params: Tree) -> SelfTuningState:
+        basis = tuple(jax.tree.map_with_path(_zeros, params) for _ in range(_RANK))
+        dtype = jnp.finfo(_trees.working_dtype(x.dtype for x in jax.tree.leaves(basis[0]))).dtype
+        return SelfTuningState(
+            count=jnp.zeros((), jnp.int32),
+            basis=basis,
+            gradient_norm=jnp.zeros((), dtype),
+            step_length=jnp.full((), 0.3, dtype),
+            directions=jnp.zeros((2, _RANK), dtype),
+            curvature=jnp.ones((), dtype),
+            excess=jnp.zeros((_RANK, _RANK), dtype),
+        )
+
+    def update(
+        updates: Tree, state: SelfTuningState, params: Tree = None, **extra_args: Any
+    ) -> tuple[Tree, SelfTuningState]:
+        gradients = _trees.pair(updates, state.basis[0], "the gradients", in_holes="refuse")
+        return _update(gradients, state)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _zeros(keys: Any, param: Any) -> jax.Array:
+    path = _trees.to_path(keys)
+    dtype = _trees.param_dtype(path, param)
+    if _trees.is_trainable(dtype) and dtype.itemsize < 4:
+        raise TypeError(
+            f"In the params, {_trees.name(path)} is {dtype}, which would round away the steps "
+            "that `self_tuning` learns from. Keep the params in float32, or use `momentum`."
+        )
+    return jnp.zeros_like(param, dtype)
+
+
+@jax.jit
+@jax.default_matmul_precision("highest")
+def _update(gradients: list[Any], state: SelfTuningState) -> tuple[Tree, SelfTuningState]:
+    like, dtype = state.basis[0], state.excess.dtype
+    rows = [list(row) for row in zip(*map(jax.tree.leaves, state.basis), strict=True)]
+    given = [
+        _trees.gradient_for(path, g, row[0].shape, row[0].dtype)
+        for path, g, row in zip(_trees.paths(like), gradients, rows, strict=True)
+    ]
+    moving = [i for i, row in enumerate(rows) if _trees.is_trainable(row[0].dtype)]
+    peak = jnp.zeros((), dtype)
+    for i in moving:
+        g, old = given[i], rows[i][0]
+        rows[i].append(jnp.zeros_like(old) if g is None else g.astype(old.dtype))
+        size = jnp.abs(jax.lax.stop_gradient(rows[i][-1]))
+        size = jnp.max(jnp.where(jnp.isnan(size), jnp.inf, size), initial=0)
+        peak = jnp.maximum(peak, size.astype(dtype))
+    finite, usable = peak < _HUGE, (peak > _TINY) & (peak < _HUGE)
+    # In units of its largest entry, the gradient's squares can neither overflow nor vanish.
+    peak = jnp.where(usable, peak, 1)
+    for i in moving:
+        rows[i][-1] = jnp.where(usable, rows[i][-1], 0) * (1 / peak).astype(rows[i][0].dtype)
+
+    def overlaps() -> jax.Array:
+        return sum((_overlaps(rows[i]).astype(dtype) for i in moving), jnp.zeros(_RANK + 1, dtype))
+
+    # Gram-Schmidt, twice: the second pass is only recorded, and applied with the final weights.
+    first = overlaps()
+    for i in moving:
+        rows[i][-1] = _combine(jnp.append(-first[:-1], 1), rows[i])
+    second = overlaps()
+    square = second[-1] - second[:-1] @ second[:-1]
+    is_new = (square > _NEGLIGIBLE**2 * first[-1]) & (square > second[-1] / 4)
+    outside = jnp.sqrt(jnp.where(is_new, square, 1))
+    gradient = jnp.append(first[:-1] + second[:-1], jnp.where(is_new, outside, 0))
+    fifth = jnp.where(is_new, jnp.append(-second[:-1], 1) / outside, 0)
+
+    move, kept, state = _decide(gradient, peak, finite, state)
+    weights = jnp.vstack([move, kept]) @ jnp.eye(_RANK + 1, dtype=dtype).at[-1].set(fifth)
+    updates = [jnp.zeros_like(row[0]) for row in rows]
+    for i in moving:
+        update, *rows[i] = (_combine(w, rows[i]) for w in weights)
+        if (g := given[i]) is not None:
+            updates[i] = update.astype(g.dtype)
+    rebuild = jax.tree.structure(like).unflatten
+    basis = tuple(rebuild(row[k] for row in rows) for k in range(_RANK))
+    return rebuild(updates), state._replace(count=optax.safe_increment(state.count), basis=basis)
+
+
+# These two are compiled on their own, so that leaves of one shape are traced once.
+@jax.jit
+def _overlaps(row: list[jax.Array]) -> jax.Array:
+    return jnp.stack([_trees.inner(x, row[-1]) for x in row])
+
+
+@jax.jit
+def _combine(weights: jax.Array, row: list[jax.Array]) -> jax.Array:
+    terms = [w * x for w, x in zip(weights.astype(row[0].dtype), row, strict=True)]
+    return sum(terms[1:], terms[0])
+
+
+def _decide(
+    gradient: jax.Array, peak: jax.Array, finite: jax.Array, state: SelfTuningState
+) -> tuple[jax.Array, jax.Array, SelfTuningState]:
+    """From the coordinates of gradient / peak: the update, the next basis and the next model."""
+    eye = jnp.eye(_RANK + 1, dtype=gradient.dtype)
+    step, previous = jnp.pad(state.directions, ((0, 0), (0, 1)))
+    hessian = state.curvature * (eye + jnp.pad(state.excess, (0, 1)))
+    gradient, gradient_norm = _unit(gradient)
+    gradient_norm *= peak
+    # A retreat that has shrunk to nothing means that the anchor's gradient is stale.
+    anchored = (state.gradient_norm > 0) & (state.step_length > _TINY)
+    # From here on, the anchor's gradient is `eye[0]` and the last step has length 1.
+    norm = _ratio(jnp.minimum(gradient_norm, 1e6 * state.gradient_norm), state.gradient_norm)
+    change, descent, ascent = norm * gradient - eye[0], -step[0], norm * gradient @ step
+
+    # Learn from the step, unless it went so far that its curvature says nothing about the anchor.
+    wild = ~finite | (anchored & (ascent > 10 * descent))
+    convex = anchored & ~wild & (change @ step > _NEGLIGIBLE * (_unit(change)[1] + descent))
+    *learnt, mismatch = _learn(hessian, step, jnp.where(convex, change, step), previous)
+    was_convex = previous.any()
+    mismatch = jnp.where(was_convex | (state.count <= 1), mismatch, 0.2)
+    unchanged = hessian, state.curvature, jnp.where(wild, previous, 0)
+    hessian, curvature, previous = (
+        jnp.where(convex, new, old) for new, old in zip(learnt, unchanged, strict=True)
+    )
+    # By the trapezoid rule the loss rose. Where the model is exact, the next step mends that.
+    reject = wild | (convex & (ascent > descent) & (mismatch > 0.03))
+    gradient, norm = jnp.where(reject, eye[0], gradient), jnp.where(reject, 1, norm)
+
+    # Rounding can cost the model its positive definiteness. Then it starts afresh.
+    hessian += 1e-6 * eye * hessian
+    pivots = jnp.diag(jnp.linalg.cholesky(jax.lax.stop_gradient(hessian))) ** 2
+    sound = anchored & ((pivots > 1e-7 * jnp.diag(hessian) + 1e-10) & (pivots < 1e10)).all()
+    hessian, curvature = jnp.where(sound, hessian, eye), jnp.where(sound, curvature, 1)
+    direction, reach = _unit(-cho_solve((jnp.linalg.cholesky(hessian), True), gradient))
+
+    # Without positive curvature the model gives no length. Growing only while the gradient keeps
+    # its direction is what stops noise, or a loss that flattens far away, from blowing it up.
+    explore = jnp.where(was_convex, 1.5, 3) / jnp.where(gradient[0] > 0.8, 1, 3.0)
+    limit = jnp.where(reject, _ratio(2 * descent, change @ step), 1 + 0.3 / (mismatch + 0.01))
+    length = jnp.select(
+        [wild & anchored, gradient_norm == 0, convex, anchored],
+        [0.1, 1, jnp.minimum(reach * norm, limit), explore],
+        jnp.where(state.step_length > _TINY, 1, 3.0),
+    )
+    direction = jnp.where(wild, step, direction)
+    step_length = jnp.clip(length * state.step_length, _TINY, _HUGE**0.5)
+    move = step_length * direction - jnp.where(reject, state.step_length, 0) * step
+
+    # The fourth vector kept is a stiff one, because those are what limit the length of a step.
+    wanted = jnp.stack([gradient, direction, previous])
+    kept = jax.lax.fori_loop(0, 3, lambda i, rows: _extend(rows, i, wanted[i]), 0 * eye[:-1])
+    stiffness = hessian / jnp.trace(hessian)
+    stiff = jnp.where(convex, stiffness @ previous, change)
+    kept = _extend(kept, 3, stiffness @ (stiffness @ _unit(stiff - kept @ stiff @ kept)[0]))
+    state = state._replace(
+        gradient_norm=jnp.where(reject, state.gradient_norm, gradient_norm),
+        step_length=step_length,
+        directions=wanted[1:] @ kept.T,
+        curvature=curvature * jnp.where(convex | wild, _ratio(length, norm), reach),
+        excess=kept @ (hessian / curvature - eye) @ kept.T,
+    )
+    return move, kept, state
+
+
+def _learn(
+    hessian: jax.Array, step: jax.Array, change: jax.Array, previous: jax.Array
+) -> tuple[jax.Array, ...]:
+    """A BFGS update: the Hessian, the curvature outside, the step used, and how non-quadratic."""
+    # On a quadratic the two cross terms agree. Then the step can be made conjugate to the
+    # previous one, which does the work of an exact line search.
+    image = hessian @ previous
+    bend, old_bend = step @ change, previous @ image
+    predicted, seen = step @ image, previous @ change
+    mismatch = jnp.abs(predicted - seen) / jnp.sqrt(jnp.where(old_bend > 0, bend * old_bend, 1))
+    distinct = jnp.maximum(predicted * seen, predicted**2) < 0.999 * bend * old_bend
+    trust = jnp.where(distinct, _ratio(1 / (1 + (mismatch / 0.3) ** 2), old_bend), 0)
+    step, change = step - trust * predicted * previous, change - trust * seen * image
+
+    # The curvature of directions not yet tried, which acts as 1 / learning rate. It lies between
+    # the two Barzilai-Borwein estimates, and is lower when the change held little that was new.
+    bend, square = step @ change, change @ change
+    guess = (square / bend) ** 0.8 * (bend / (step @ step)) ** 0.2
+    guess *= jnp.sqrt(change[-1] ** 2 / square + 0.01)
+    curvature = jnp.sqrt(guess * jnp.where(old_bend > 0, hessian[-1, -1], guess))
+    hessian *= jnp.minimum(1, _ratio(bend, step @ hessian @ step)) ** 0.25
+    fresh = guess * jnp.eye(len(step), dtype=step.dtype)
+    hessian = jnp.where(old_bend > 0, hessian.at[-1, -1].set(curvature), fresh)
+
+    image = hessian @ step
+    hessian += jnp.outer(change, change / bend) - jnp.outer(image, _ratio(image, step @ image))
+    return (hessian + hessian.T) / 2, curvature, _unit(step)[0], mismatch
+
+
+def _extend(rows: jax.Array, index: Any, vector: jax.Array) -> jax.Array:
+    """Sets a row to the part of `vector` orthogonal to the others, or to zero if that is noise."""
+    rest = vector - rows @ vector @ rows
+    rest, norm = _unit(rest - rows @ rest @ rows)
+    return rows.at[index].set(jnp.where(norm**2 > _NEGLIGIBLE**2 * (vector @ vector), rest, 0))
+
+
+def _unit(vector: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A vector's direction and norm, both 0 and differentiable if it vanishes."""
+    square = vector @ vector
+    present = square > 1e-24
+    norm = jnp.sqrt(jnp.where(present, square, 1))
+    return jnp.where(present, vector / norm, 0), jnp.where(present, norm, 0)
+
+
+def _ratio(top: jax.Array, bottom: jax.Array) -> jax.Array:
+    """top / bottom, or 0 unless bottom is positive. Its derivative never squares a tiny bottom."""
+    positive = bottom > _TINY
+    bottom = jnp.where(positive, bottom, 1)
+    scale = jax.lax.stop_gradient(1 / bottom)
+    return jnp.where(positive, top * scale / (bottom * scale), 0)
