@@ -5,7 +5,7 @@ The checks read only shapes and dtypes, so under `jax.jit` they cost nothing per
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,17 @@ def to_path(keys: Sequence[Any]) -> Path:
     if keys and keys[-1] == _BOX:
         keys = keys[:-1]
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
+
+
+def is_box(node: Any) -> bool:
+    """Whether a node only wraps a value, as a Flax Variable does."""
+    inside = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
+    return [keys for keys, _ in inside] == [(_BOX,)]
+
+
+def unbox(box: Any) -> Any:
+    """What a box wraps."""
+    return jax.tree.leaves(box, is_leaf=lambda child: child is not box)[0]
 
 
 def name(path: Path) -> str:
@@ -46,9 +57,14 @@ def paths(tree: Tree) -> list[Path]:
     return [path for path, leaf in entries(tree) if leaf is not None]
 
 
+def rebuild(like: Tree, leaves: Iterable[Any]) -> Tree:
+    """A tree with the structure of `like` and these leaves."""
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
+
+
 def pair(tree: Tree, like: Tree, what: str, *, in_holes: Literal["skip", "refuse"]) -> list[Any]:
     """Lists what `tree` holds for each leaf of `like`, with `None` where it holds nothing."""
-    leaves, structure = jax.tree.flatten(tree)
+    leaves, structure = cast(tuple[list[Any], Any], jax.tree.flatten(tree))
     if structure == jax.tree.structure(like):
         return leaves
     return pair_by_path(dict(entries(tree)), like, what, in_holes=in_holes)

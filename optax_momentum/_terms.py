@@ -1,0 +1,34 @@
+"""Sums of scalar·array, kept as lists of terms until the last moment.
+
+Multiplying the scalars out first leaves no array that two results share. XLA writes a shared one,
+such as g + λp under Nesterov, to a param-sized temporary.
+"""
+
+import functools
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from optax_momentum import _trees
+
+Terms = list[tuple[Any, Any]]
+"""Pairs of a scalar and an array. A scalar of `None` stands for 0, and drops its term."""
+
+
+def scaled(factor: Any, terms: Terms) -> Terms:
+    """Multiplies a sum by a scalar."""
+    if factor is None:
+        return []
+    return [(factor * scalar, x) for scalar, x in terms if scalar is not None]
+
+
+def total(terms: Terms, like: jax.Array) -> jax.Array:
+    """Adds the terms up, in a dtype as wide as `like` and every array."""
+    terms = [(scalar, x) for scalar, x in terms if scalar is not None]
+    if not terms:
+        return jnp.zeros_like(like)
+    dtype = _trees.working_dtype([like.dtype, *(x.dtype for _, x in terms)])
+    products = (jnp.asarray(scalar, dtype) * x.astype(dtype) for scalar, x in terms)
+    return functools.reduce(operator.add, products)
