@@ -1,0 +1,37 @@
+"""Gradient descent with momentum for JAX, as Optax transformations."""
+
+from optax_momentum import plot, theory
+from optax_momentum._curvature import curvature
+from optax_momentum._diagnose import Diagnostics, diagnose
+from optax_momentum._ports import keras_sgd, torch_sgd
+from optax_momentum._rules import aggmo, momentum, qhm, scale_by_momentum
+from optax_momentum._schedules import demon_schedule, one_cycle, sutskever_schedule
+from optax_momentum._self_tuning import SelfTuningState, self_tuning
+from optax_momentum._state import AggMoState, Compensated, MomentumState
+from optax_momentum._velocity import convert_velocity, get_count, get_velocity, set_velocity
+
+__all__ = [
+    "AggMoState",
+    "Compensated",
+    "Diagnostics",
+    "MomentumState",
+    "SelfTuningState",
+    "aggmo",
+    "convert_velocity",
+    "curvature",
+    "demon_schedule",
+    "diagnose",
+    "get_count",
+    "get_velocity",
+    "keras_sgd",
+    "momentum",
+    "one_cycle",
+    "plot",
+    "qhm",
+    "scale_by_momentum",
+    "self_tuning",
+    "set_velocity",
+    "sutskever_schedule",
+    "theory",
+    "torch_sgd",
+]

@@ -1,0 +1,74 @@
+"""Finds our state, and the schedules' clocks, inside other libraries' wrappers."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_momentum import _state, _trees
+from optax_momentum._state import MomentumState
+from optax_momentum._trees import Tree
+
+
+def is_ours(node: Any) -> bool:
+    """Whether a node is the state of a linear rule."""
+    return isinstance(node, MomentumState)
+
+
+def _all_ours(tree: Tree) -> list[MomentumState]:
+    return list(filter(is_ours, jax.tree.leaves(tree, is_leaf=is_ours)))
+
+
+def find(state: Tree) -> list[MomentumState]:
+    """Every state of ours in an optimizer's state, unboxed. No two may hold the same leaf."""
+    found = list(map(unboxed, _all_ours(state)))
+    if not found:
+        raise ValueError(
+            f"This {type(state).__name__} holds no velocity. Pass the state of an optimizer that "
+            "contains one of the linear rules, such as `momentum`; `self_tuning` keeps none."
+        )
+    seen = set()
+    for path in (path for ours in found for path in _trees.paths(_state.template(ours))):
+        if path in seen:
+            raise ValueError(
+                f"More than one transformation keeps a velocity for {_trees.name(path)}. Pass the "
+                "part of the state that you mean, such as `state[0]` of a chain."
+            )
+        seen.add(path)
+    return found
+
+
+def unboxed(state: MomentumState) -> MomentumState:
+    """Takes the arrays out of the Variables in which Flax NNX keeps them."""
+    if not _trees.is_box(state.count):
+        return state
+    return jax.tree.map(_trees.unbox, state, is_leaf=_trees.is_box)
+
+
+def with_clocks(state: Tree, count: Any) -> Tree:
+    """Sets Optax's own schedules to `count`, except in partitions where we have no part."""
+
+    def visit(node: Any) -> Any:
+        if is_ours(node) or jax.tree_util.all_leaves([node]):
+            return node
+        if isinstance(node, optax.PartitionState):
+            parts = node.inner_states.items()
+            return node._replace(
+                inner_states={k: visit(x) if _all_ours(x) else x for k, x in parts}
+            )
+        # Optax keeps each schedule's time in a state with that one field.
+        if getattr(node, "_fields", None) == ("count",):
+            return filled_with(node, count)
+        if isinstance(node, optax.InjectStatefulHyperparamsState):
+            node = node._replace(count=filled_with(node.count, count))
+        if isinstance(node, optax.MultiStepsState):
+            node = node._replace(gradient_step=filled_with(node.gradient_step, count))
+        return jax.tree.map(visit, node, is_leaf=lambda child: child is not node)
+
+    return visit(state)
+
+
+def filled_with(tree: Tree, value: Any) -> Tree:
+    """The tree with every array set to a value, keeping its dtype and sharding."""
+    return jax.tree.map(lambda x: jnp.full_like(x, value), tree)

@@ -1,0 +1,206 @@
+"""Reads, writes and converts the velocity as a plain params-shaped tree."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from optax_momentum import _checks, _rounding, _rules, _search, _state, _storage, _trees
+from optax_momentum._state import AggMoState, MomentumState
+from optax_momentum._storage import Stored
+from optax_momentum._trees import Tree
+
+
+def get_velocity(state: Any) -> Tree:
+    """The velocity, as a params-shaped tree in float32 or wider, whatever its storage.
+
+    Args:
+        state: Our state, or anything that contains it: a chain, `inject_hyperparams`,
+            `partition`, `masked`, `MultiSteps` or an `nnx.Optimizer`.
+
+    Returns:
+        A copy of the velocity, with `None` for params that are masked out or belong to another
+        optimizer. For `aggmo`, a tuple of such trees.
+
+    Examples:
+        >>> optimizer = optax.chain(optax.clip(1.0), om.momentum(0.1))
+        >>> params = {"w": jnp.ones(2)}
+        >>> _, state = optimizer.update({"w": jnp.array([0.5, 3.0])}, optimizer.init(params))
+        >>> om.get_velocity(state)
+        {'w': Array([0.5, 1. ], dtype=float32)}
+    """
+    parts = []
+    for ours in _alike(_search.find(state)):
+        like, leaves = _state.template(ours), _state.unpack(ours)
+        trees = [
+            _trees.rebuild(like, [_read(leaf.velocities[k]) for leaf in leaves])
+            for k in range(_state.width(ours))
+        ]
+        parts.append(tuple(trees) if isinstance(ours, AggMoState) else trees[0])
+    merged = functools.reduce(_merge, parts)
+    return jax.tree.map(lambda x: None if _trees.is_hole(x) else x, merged, is_leaf=_trees.is_hole)
+
+
+@jax.jit
+def _read(stored: Stored) -> jax.Array:
+    return jnp.copy(_storage.decode(stored))  # A copy outlives a state that is donated.
+
+
+def _alike(found: list[MomentumState]) -> list[MomentumState]:
+    if len({(type(ours), _state.width(ours)) for ours in found}) > 1:
+        raise ValueError(
+            "The partitions keep different numbers of velocities. Pass one at a time, from "
+            "`state.inner_states`."
+        )
+    return found
+
+
+def _merge(a: Tree, b: Tree) -> Tree:
+    """Joins two partitions' trees, each of which has holes where the other has leaves."""
+    if _trees.is_hole(a) or _trees.is_hole(b):
+        return b if _trees.is_hole(a) else a
+    return jax.tree.map(_merge, a, b, is_leaf=lambda child: child is not a)
+
+
+def get_count(state: Any) -> jax.Array:
+    """The number of steps taken, from any state that `get_velocity` takes.
+
+    Examples:
+        >>> int(om.get_count(om.momentum(0.1).init(jnp.ones(2))))
+        0
+    """
+    first, *others = (ours.count for ours in _search.find(state))
+    if not isinstance(first, jax.core.Tracer) and any((x != first).any() for x in others):
+        raise ValueError(
+            f"The partitions are at different counts, {[x.tolist() for x in (first, *others)]}. "
+            "Pass one at a time, from `state.inner_states`."
+        )
+    return jnp.copy(first)
+
+
+def set_velocity(state: Any, velocity: Tree, count: ArrayLike | None = None) -> Any:
+    """A state with this velocity, stored and sharded as the old one was.
+
+    Args:
+        state: Any state that `get_velocity` takes. It is not changed.
+        velocity: A params-shaped tree (for `aggmo`, a tuple of them). `None` marks a param that
+            has had no gradient yet. Entries for params that are masked out are not used.
+        count: The number of steps already taken. Debiasing and schedules go on from it, including
+            Optax's schedules in the same chain or in `inject_hyperparams`. `None` keeps the count.
+
+    Returns:
+        The new state.
+
+    Examples:
+        >>> state = om.momentum(0.1).init({"w": jnp.ones(2)})
+        >>> state = om.set_velocity(state, {"w": jnp.array([1.0, 2.0])}, count=150)
+        >>> om.get_velocity(state)["w"], int(om.get_count(state))
+        (Array([1., 2.], dtype=float32), 150)
+    """
+    ours = _alike(_search.find(state))[0]
+    if not isinstance(ours, AggMoState):
+        velocity = (velocity,)
+    elif not isinstance(velocity, tuple | list) or len(velocity) != _state.width(ours):
+        raise ValueError(
+            f"This `aggmo` keeps {_state.width(ours)} velocities. Pass a tuple of that many "
+            "params-shaped trees."
+        )
+    if count is not None:
+        count = count if isinstance(count, jax.core.Tracer) else _checks.whole("count", count, 0)
+        state = _search.with_clocks(state, count)
+
+    def visit(node: Any) -> Any:
+        if not _search.is_ours(node):
+            return node
+        new = _with_velocity(_search.unboxed(node), velocity, count)
+        return _trees.rebuild(node, jax.tree.leaves(new))
+
+    return jax.tree.map(visit, state, is_leaf=_search.is_ours)
+
+
+def _with_velocity(state: MomentumState, trees: Any, count: Any) -> MomentumState:
+    like = _state.template(state)
+    count = state.count if count is None else _search.filled_with(state.count, count)
+    columns = [_trees.pair(tree, like, "`velocity`", in_holes="skip") for tree in trees]
+    leaves = _state.unpack(state)
+    for i, (path, leaf) in enumerate(zip(_trees.paths(like), leaves, strict=True)):
+        stored = (
+            _write(path, column[i], old, count, k)
+            for k, (column, old) in enumerate(zip(columns, leaf.velocities, strict=True))
+        )
+        leaves[i] = leaf._replace(velocities=tuple(stored))
+
+    filled = state.filled
+    if filled is not None and leaves:
+        filled = jnp.where(count == state.count, filled, jnp.where(count > 0, _state.UNKNOWN, 0.0))
+        moving = jnp.stack([(leaf.velocities[0].values != 0).any() for leaf in leaves])
+        filled = jnp.where(moving & (filled == 0), _state.UNKNOWN, filled)
+        filled = jnp.where(np.array([x is None for x in columns[0]]), 0, filled)
+    return _state.repack(state, leaves, count, filled)
+
+
+def _write(path: _trees.Path, value: Any, old: Stored, count: jax.Array, k: int) -> Stored:
+    if value is None or not _trees.is_trainable(old.dtype):
+        return _search.filled_with(old, 0)
+    if not isinstance(value, jax.Array):
+        value = np.asarray(value).copy()  # PyTorch will go on writing to its own buffer.
+    _trees.check_leaf(path, "velocity", value, old.values.shape, old.dtype)
+    if not isinstance(old.values, jax.core.Tracer) and getattr(old.values, "committed", False):
+        value = jax.device_put(value, old.values.sharding)
+    return _encode(value, old, count, _rounding.leaf_id(path), k)
+
+
+@functools.partial(jax.jit, static_argnames="k")
+def _encode(value: jax.Array, old: Stored, count: jax.Array, leaf: Any, k: int) -> Stored:
+    # A stream of its own: the next step draws noise for this same count.
+    random = _rounding.noise(value.shape, count, leaf, -1 - k)
+    return _storage.encode([(1.0, value.astype(old.dtype))], old, random)[0]
+
+
+def convert_velocity(
+    velocity: Tree,
+    from_form: _rules.Form,
+    to_form: _rules.Form,
+    *,
+    learning_rate: ArrayLike | None = None,
+    beta: ArrayLike | None = None,
+) -> Tree:
+    """The same motion in another form: v_sum = v_ema / (1−β) = v_velocity / η.
+
+    Convert the rate with `theory.convert_learning_rate`.
+
+    Args:
+        velocity: A tree from `get_velocity`.
+        from_form: The form that it comes from.
+        to_form: The form that it goes to.
+        learning_rate: The velocity form's current rate, if either form is `"velocity"`.
+        beta: The current beta, if either form is `"ema"`.
+
+    Examples:
+        >>> om.convert_velocity(jnp.array(8.0), "sum", "ema", beta=0.75)
+        Array(2., dtype=float32)
+    """
+
+    def gain(name: str, form: str) -> Any:
+        _checks.choice(name, form, _rules.FORMS)
+        if from_form == to_form:
+            return 1.0
+        b = _checks.number("beta", beta, _checks.BETA) if form == "ema" else 0.0
+        rate = 1.0
+        if form == "velocity":
+            rate = _checks.number("learning_rate", learning_rate, _checks.POSITIVE)
+        return _rules.momentum_step(rate, b, False, form).gain[0]
+
+    factor = gain("to_form", to_form) / gain("from_form", from_form)
+
+    def convert(leaf: Any) -> jax.Array:
+        leaf = jnp.asarray(leaf)
+        if not _trees.is_trainable(leaf.dtype):
+            return leaf
+        dtype = _trees.working_dtype([leaf.dtype])
+        return jnp.asarray(factor, dtype) * leaf.astype(dtype)
+
+    return jax.tree.map(convert, velocity)
