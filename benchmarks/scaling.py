@@ -1,0 +1,87 @@
+"""Shows how time and memory grow with the number of parameters and of leaves."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from benchmarks import timing, ways
+from benchmarks.rivals import PAIRS, Make
+
+
+def compiled(make: Make, tree: Any) -> Any:
+    """Traces and compiles a donated step, from nothing."""
+    jax.clear_caches()
+    tx = make(ways.RATE)
+    step = ways.donating(ways.update_and_apply(tx))
+    return step.lower(tree, jax.eval_shape(tx.init, tree), tree).compile()
+
+
+def by_size(name: str, millions: int) -> list[Any]:
+    make, size = PAIRS[name].ours, millions * 10**6
+    tree = ways.random_tree([(size // 25 // 1600, 1600)] * 25)
+    state = sum(x.nbytes for x in jax.tree.leaves(make(ways.RATE).init(tree)))
+    scratch = compiled(make, tree).memory_analysis().temp_size_in_bytes
+    time = np.median(timing.interleave([ways.donated(make, tree)], 15))
+    return [
+        name,
+        millions,
+        f"{time / size * 1e9:.2f}",
+        f"{state / size:.3f}",
+        f"{scratch / size:.3f}",
+    ]
+
+
+def by_leaves(name: str, leaves: int) -> list[Any]:
+    tree = ways.random_tree([(4 + i % 5, 4) for i in range(leaves)])
+    makes, steps = PAIRS[name][:2], {}
+
+    def build(make: Make) -> float:
+        return timing.seconds(lambda: steps.update({make: compiled(make, tree)}))
+
+    builds = np.median([[build(make) for make in makes] for _ in range(1 + 2000 // leaves)], axis=0)
+    calls = [ways.looping(steps[make], (tree, make(ways.RATE).init(tree)), tree) for make in makes]
+    times = timing.interleave(calls, 21)
+    return [
+        name,
+        leaves,
+        f"{builds[0] / leaves * 1e3:.2f}",
+        f"{builds[1] / builds[0]:.2f}",
+        f"{np.median(times[:, 0]) / leaves * 1e6:.2f}",
+        f"{np.median(times[:, 1] / times[:, 0]):.2f}",
+        f"{steps[makes[0]].memory_analysis().temp_size_in_bytes / leaves:.1f}",
+    ]
+
+
+def main() -> None:
+    print(timing.machine())
+    timing.table(
+        "Per parameter",
+        ["", "millions of params", "step, ns", "state, bytes", "temporaries, bytes"],
+        (
+            by_size(name, n)
+            for name in ("Nesterov + decay", "int8 velocity")
+            for n in (25, 100, 250)
+        ),
+    )
+    timing.table(
+        "Per leaf",
+        [
+            "",
+            "leaves",
+            "compile, ms",
+            "Optax / ours",
+            "step, µs",
+            "Optax / ours",
+            "temporaries, bytes",
+        ],
+        (
+            by_leaves(name, n)
+            for name in ("momentum", "Nesterov + decay")
+            for n in (1000, 3000, 10000)
+        ),
+    )
+
+
+if __name__ == "__main__":
+    main()
