@@ -17,8 +17,8 @@ import optax
 import scipy.optimize
 from jax.flatten_util import ravel_pytree
 
+import optax_momentum as om
 from benchmarks import problems
-from optax_momentum._self_tuning import self_tuning
 
 GAP = 1e-4
 LIMIT = 5000
@@ -28,7 +28,7 @@ Loss = Callable[[jax.Array], jax.Array]
 
 # Those of `optax.contrib` run at their defaults, with a multiplier of 1 where they take a rate.
 METHODS: dict[str, Callable[[], optax.GradientTransformation]] = {
-    "self_tuning": self_tuning,
+    "self_tuning": om.self_tuning,
     "L-BFGS 10": optax.lbfgs,
     "L-BFGS 2": lambda: optax.lbfgs(memory_size=2),
     "DoG": optax.contrib.dog,

@@ -17,7 +17,9 @@ from optax_momentum._trees import Tree
 
 _RANK = 4
 _TINY, _HUGE = 1e-30, 1e30  # Gradients beyond these count as zero and as infinite.
+_LONGEST = 1e15
 _NEGLIGIBLE = 1e-5  # A share of a vector that float32 rounding could have produced.
+_PROBE_AT, _PROBE_EVERY = 30, 100
 
 
 class SelfTuningState(NamedTuple):
@@ -29,6 +31,7 @@ class SelfTuningState(NamedTuple):
             gradient.
         gradient_norm: The norm of the anchor's gradient, or 0 if there is no anchor.
         step_length: The distance from the anchor to the current params.
+        ceiling: The longest step allowed. It falls for as long as the gradients are noisy.
         directions: Two unit vectors in the basis: that step, and the one before it (or zero).
         curvature: What the model assumes outside the basis. Its unit is
             `gradient_norm / step_length`, so it does not depend on the loss's scale.
@@ -39,6 +42,7 @@ class SelfTuningState(NamedTuple):
     basis: tuple[Tree, ...]
     gradient_norm: jax.Array
     step_length: jax.Array
+    ceiling: jax.Array
     directions: jax.Array
     curvature: jax.Array
     excess: jax.Array
@@ -52,8 +56,9 @@ def self_tuning() -> optax.GradientTransformationExtraArgs:
     momentum with the best rate and beta at every step. A step that overshoots, or that meets a
     non-finite gradient, is taken back by the next update.
 
-    It is not for minibatch gradients, on which it stalls: use `momentum` there. Apply its
-    updates unchanged, because it learns from the steps that it believes were taken.
+    It is not for minibatch gradients: use `momentum` there. One step in 100 takes a gradient at
+    the same point twice, and if the two differ it slows to a halt. Apply its updates unchanged,
+    because it learns from the steps that it believes were taken.
 
     Returns:
         A transformation whose state holds four params-sized buffers. It needs no `params`.
@@ -71,10 +76,6 @@ def self_tuning() -> optax.GradientTransformationExtraArgs:
         ...     x = optax.apply_updates(x, updates)
         >>> print(jnp.round(x, 3))
         [2. 2. 2.]
-
-    References:
-        Gill and Leonard, Limited-memory reduced-Hessian methods for large-scale unconstrained
-        optimization, 2003.
     """
 
     def init(params: Tree) -> SelfTuningState:
@@ -85,6 +86,7 @@ def self_tuning() -> optax.GradientTransformationExtraArgs:
             basis=basis,
             gradient_norm=jnp.zeros((), dtype),
             step_length=jnp.full((), 0.3, dtype),
+            ceiling=jnp.full((), _LONGEST, dtype),
             directions=jnp.zeros((2, _RANK), dtype),
             curvature=jnp.ones((), dtype),
             excess=jnp.zeros((_RANK, _RANK), dtype),
@@ -110,10 +112,12 @@ def _zeros(keys: Any, param: Any) -> jax.Array:
     return jnp.zeros_like(param, dtype)
 
 
+# The small matrices cannot bear the reduced precision that accelerators use by default.
 @jax.jit
 @jax.default_matmul_precision("highest")
 def _update(gradients: list[Any], state: SelfTuningState) -> tuple[Tree, SelfTuningState]:
     like, dtype = state.basis[0], state.excess.dtype
+    # One row per leaf: its share of each basis vector, to which its gradient is added.
     rows = [list(row) for row in zip(*map(jax.tree.leaves, state.basis), strict=True)]
     given = [
         _trees.gradient_for(path, g, row[0].shape, row[0].dtype)
@@ -186,10 +190,18 @@ def _decide(
     norm = _ratio(jnp.minimum(gradient_norm, 1e6 * state.gradient_norm), state.gradient_norm)
     change, descent, ascent = norm * gradient - eye[0], -step[0], norm * gradient @ step
 
+    # In many dimensions noise looks just like a run of perfect line searches, and the steps would
+    # grow without end. Only a second gradient at the anchor can tell the two apart.
+    probe, probe_next = (state.count % _PROBE_EVERY == _PROBE_AT - i for i in (0, 1))
+    noisy = jnp.where(state.gradient_norm > 0, change @ change > 0.01, gradient_norm > 0)
+    ceiling = jnp.where(noisy, jnp.minimum(state.ceiling, state.step_length) / 2, _LONGEST)
+    ceiling = jnp.where(probe, ceiling, state.ceiling)
+
     # Learn from the step, unless it went so far that its curvature says nothing about the anchor.
-    wild = ~finite | (anchored & (ascent > 10 * descent))
+    wild = probe | ~finite | (anchored & (ascent > 10 * descent))
     convex = anchored & ~wild & (change @ step > _NEGLIGIBLE * (_unit(change)[1] + descent))
     *learnt, mismatch = _learn(hessian, step, jnp.where(convex, change, step), previous)
+    # With no previous step to compare, assume a middling fit, but let the very first step grow.
     was_convex = previous.any()
     mismatch = jnp.where(was_convex | (state.count <= 1), mismatch, 0.2)
     unchanged = hessian, state.curvature, jnp.where(wild, previous, 0)
@@ -200,37 +212,35 @@ def _decide(
     reject = wild | (convex & (ascent > descent) & (mismatch > 0.03))
     gradient, norm = jnp.where(reject, eye[0], gradient), jnp.where(reject, 1, norm)
 
-    # Rounding can cost the model its positive definiteness. Then it starts afresh.
-    hessian += 1e-6 * eye * hessian
-    pivots = jnp.diag(jnp.linalg.cholesky(jax.lax.stop_gradient(hessian))) ** 2
-    sound = anchored & ((pivots > 1e-7 * jnp.diag(hessian) + 1e-10) & (pivots < 1e10)).all()
-    hessian, curvature = jnp.where(sound, hessian, eye), jnp.where(sound, curvature, 1)
+    hessian, curvature = _positive_definite(hessian, curvature, anchored)
     direction, reach = _unit(-cho_solve((jnp.linalg.cholesky(hessian), True), gradient))
 
-    # Without positive curvature the model gives no length. Growing only while the gradient keeps
-    # its direction is what stops noise, or a loss that flattens far away, from blowing it up.
+    # Without positive curvature the model gives no length. The step then grows, but only while
+    # the gradient keeps its direction, and not so fast as to jump over a well that it is nearing.
     explore = jnp.where(was_convex, 1.5, 3) / jnp.where(gradient[0] > 0.8, 1, 3.0)
-    limit = jnp.where(reject, _ratio(2 * descent, change @ step), 1 + 0.3 / (mismatch + 0.01))
+    explore = jnp.minimum(explore, 3 / jnp.log(jnp.maximum(norm, 2)))
+    # Otherwise it is bounded by where the last step should have ended, and by the model's record.
+    secant = jnp.minimum(_ratio(descent, change @ step), 2)
+    limit = secant * jnp.where(reject, 2, 0.5 + 0.2 / (mismatch + 0.01))
     length = jnp.select(
-        [wild & anchored, gradient_norm == 0, convex, anchored],
+        [wild & anchored & ~probe, wild | (gradient_norm == 0), convex, anchored],
         [0.1, 1, jnp.minimum(reach * norm, limit), explore],
         jnp.where(state.step_length > _TINY, 1, 3.0),
     )
+    step_length = jnp.maximum(jnp.minimum(length * state.step_length, ceiling), _TINY)
     direction = jnp.where(wild, step, direction)
-    step_length = jnp.clip(length * state.step_length, _TINY, _HUGE**0.5)
-    move = step_length * direction - jnp.where(reject, state.step_length, 0) * step
+    move = jnp.where(probe_next, 0, step_length) * direction
+    move -= jnp.where(reject & ~probe, state.step_length, 0) * step
 
-    # The fourth vector kept is a stiff one, because those are what limit the length of a step.
     wanted = jnp.stack([gradient, direction, previous])
-    kept = jax.lax.fori_loop(0, 3, lambda i, rows: _extend(rows, i, wanted[i]), 0 * eye[:-1])
-    stiffness = hessian / jnp.trace(hessian)
-    stiff = jnp.where(convex, stiffness @ previous, change)
-    kept = _extend(kept, 3, stiffness @ (stiffness @ _unit(stiff - kept @ stiff @ kept)[0]))
+    kept = _next_basis(wanted, hessian, jnp.where(convex, hessian @ previous, change))
+    stretch = _ratio(step_length, state.step_length)
     state = state._replace(
         gradient_norm=jnp.where(reject, state.gradient_norm, gradient_norm),
         step_length=step_length,
+        ceiling=ceiling,
         directions=wanted[1:] @ kept.T,
-        curvature=curvature * jnp.where(convex | wild, _ratio(length, norm), reach),
+        curvature=curvature * jnp.where(convex | wild, _ratio(stretch, norm), reach),
         excess=kept @ (hessian / curvature - eye) @ kept.T,
     )
     return move, kept, state
@@ -263,6 +273,25 @@ def _learn(
     image = hessian @ step
     hessian += jnp.outer(change, change / bend) - jnp.outer(image, _ratio(image, step @ image))
     return (hessian + hessian.T) / 2, curvature, _unit(step)[0], mismatch
+
+
+def _positive_definite(
+    hessian: jax.Array, curvature: jax.Array, keep: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The model with a slight ridge, or a fresh one if rounding has spoilt it."""
+    eye = jnp.eye(len(hessian), dtype=hessian.dtype)
+    hessian += 1e-6 * eye * hessian
+    pivots = jnp.diag(jnp.linalg.cholesky(jax.lax.stop_gradient(hessian))) ** 2
+    keep &= ((pivots > 1e-7 * jnp.diag(hessian) + 1e-10) & (pivots < 1e10)).all()
+    return jnp.where(keep, hessian, eye), jnp.where(keep, curvature, 1)
+
+
+def _next_basis(wanted: jax.Array, hessian: jax.Array, seed: jax.Array) -> jax.Array:
+    """Spans the wanted vectors and a stiff one, since stiffness is what limits a step's length."""
+    rows = jnp.zeros_like(hessian[:-1])
+    rows = jax.lax.fori_loop(0, len(wanted), lambda i, rows: _extend(rows, i, wanted[i]), rows)
+    stiffness = hessian / jnp.trace(hessian)
+    return _extend(rows, -1, stiffness @ (stiffness @ _unit(seed - rows @ seed @ rows)[0]))
 
 
 def _extend(rows: jax.Array, index: Any, vector: jax.Array) -> jax.Array:
