@@ -5,6 +5,7 @@ only coordinates in those five, and `_update` is the only part that touches para
 The constants were chosen on the tuning half of `benchmarks/problems.py`.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -29,6 +30,7 @@ class SelfTuningState(NamedTuple):
         count: Steps taken so far, as an int32 that saturates.
         basis: Four params-shaped trees, orthonormal or zero. The first is along the anchor's
             gradient.
+        largest: The largest entry of any gradient so far.
         gradient_norm: The norm of the anchor's gradient, or 0 if there is no anchor.
         step_length: The distance from the anchor to the current params.
         ceiling: The longest step allowed. It falls for as long as the gradients are noisy.
@@ -40,6 +42,7 @@ class SelfTuningState(NamedTuple):
 
     count: jax.Array  # type: ignore[assignment]
     basis: tuple[Tree, ...]
+    largest: jax.Array
     gradient_norm: jax.Array
     step_length: jax.Array
     ceiling: jax.Array
@@ -84,6 +87,7 @@ def self_tuning() -> optax.GradientTransformationExtraArgs:
         return SelfTuningState(
             count=jnp.zeros((), jnp.int32),
             basis=basis,
+            largest=jnp.zeros((), dtype),
             gradient_norm=jnp.zeros((), dtype),
             step_length=jnp.full((), 0.3, dtype),
             ceiling=jnp.full((), _LONGEST, dtype),
@@ -132,6 +136,13 @@ def _update(gradients: list[Any], state: SelfTuningState) -> tuple[Tree, SelfTun
         size = jnp.max(jnp.where(jnp.isnan(size), jnp.inf, size), initial=0)
         peak = jnp.maximum(peak, size.astype(dtype))
     finite, usable = peak < _HUGE, (peak > _TINY) & (peak < _HUGE)
+    largest = jnp.maximum(state.largest, jnp.where(usable, peak, 0))
+    # Near the solution steps follow rounding noise, and `jax.grad` through them would overflow.
+    converged = peak < jnp.finfo(dtype).eps ** 0.5 * largest
+    rows, state = jax.tree.map(
+        lambda x: jnp.where(converged, jax.lax.stop_gradient(x), x),
+        (rows, state._replace(basis=(), largest=largest)),
+    )
     # In units of its largest entry, the gradient's squares can neither overflow nor vanish.
     peak = jnp.where(usable, peak, 1)
     for i in moving:
@@ -158,7 +169,7 @@ def _update(gradients: list[Any], state: SelfTuningState) -> tuple[Tree, SelfTun
         update, *rows[i] = (_combine(w, rows[i]) for w in weights)
         if (g := given[i]) is not None:
             updates[i] = update.astype(g.dtype)
-    rebuild = jax.tree.structure(like).unflatten
+    rebuild = functools.partial(jax.tree.unflatten, jax.tree.structure(like))
     basis = tuple(rebuild(row[k] for row in rows) for k in range(_RANK))
     return rebuild(updates), state._replace(count=optax.safe_increment(state.count), basis=basis)
 

@@ -216,7 +216,7 @@ def test_refuses_a_gradient_of_the_wrong_shape():
         OPTIMIZER.update(jnp.ones(1), OPTIMIZER.init(jnp.ones(3)))
 
 
-def test_derivative_through_it_is_right_early_and_finite_after_convergence(x64):
+def test_derivative_through_it_is_right_early_and_long_after_convergence(x64):
     def solve(stiffness, steps):
         def step(carry, i):
             x, state = carry
@@ -224,12 +224,13 @@ def test_derivative_through_it_is_right_early_and_finite_after_convergence(x64):
             return jax.tree.map(functools.partial(jnp.where, i < steps), new, carry), None
 
         x = jnp.zeros(3)
-        return jax.lax.scan(step, (x, OPTIMIZER.init(x)), jnp.arange(100))[0][0].sum()
+        return jax.lax.scan(step, (x, OPTIMIZER.init(x)), jnp.arange(500))[0][0].sum()
 
     run = jax.jit(jax.vmap(jax.value_and_grad(solve)))
-    values, slopes = run(jnp.array([9 - 1e-6, 9 + 1e-6, 9, 9]), jnp.array([4, 4, 4, 100]))
+    values, slopes = run(jnp.array([9 - 1e-6, 9 + 1e-6, 9, 9]), jnp.array([4, 4, 4, 500]))
     np.testing.assert_allclose(slopes[2], (values[1] - values[0]) / 2e-6, rtol=1e-4)
-    assert np.isfinite(slopes[3])
+    root = np.roots([1, 0, 9, -9]).real.max()  # Of 9(x − 1) + x³, differentiated implicitly below.
+    np.testing.assert_allclose(slopes[3], (1 - root) / (9 + 3 * root**2), rtol=1e-3)
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
