@@ -58,14 +58,14 @@ def split(x: np.ndarray, y: np.ndarray) -> list[tuple[jax.Array, jax.Array]]:
 
 def images() -> Task:
     digits = load_digits()
-    return Task(models.cnn(), *split(digits.images[..., None] / 16, digits.target), 3e-3, 1500, 32)
+    return Task(models.cnn(), *split(digits.images[..., None] / 16, digits.target), 0.01, 1500, 32)
 
 
 def text() -> Task:
     words = " ".join(" ".join(topics.values()).split())
     codes = np.frombuffer(words.encode("ascii", "ignore"), np.uint8).astype(np.int32)
     lines = codes[: len(codes) // 33 * 33].reshape(-1, 33)
-    return Task(models.transformer(), *split(lines[:, :-1], lines[:, 1:]), 1e-2, 1500, 8)
+    return Task(models.transformer(), *split(lines[:, :-1], lines[:, 1:]), 0.1, 1500, 8)
 
 
 def trainer(task: Task, tx: Any) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""Runs the one recurrence behind every linear rule over a pytree.
+"""Runs the one recurrence behind every linear rule.
 
     g ← sign·g + coupled_decay·p
     v ← keep·v + gain·g
@@ -8,20 +8,19 @@ A rule supplies those scalars and never sees an array. Storage and rounding know
 """
 
 import functools
-from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import lax
 
-from optax_momentum import _checks, _rounding, _state, _storage, _terms, _trees, _weights
+from optax_momentum import _hints, _rounding, _state, _storage, _terms, _trees, _weights
 from optax_momentum._checks import Scalar
 from optax_momentum._state import Leaf, MomentumState
 from optax_momentum._storage import Stored
-from optax_momentum._terms import Terms
-from optax_momentum._trees import Tree
+from optax_momentum._terms import Known, Terms
 
 
 class Step(NamedTuple):
@@ -37,229 +36,137 @@ class Step(NamedTuple):
     from_gradient: Scalar = 0.0
     coupled_decay: Scalar = 0.0
     from_params: Scalar = 0.0
-    sign: float = 1.0
+    sign: Scalar = 1.0
     filled: Scalar = None
 
 
-class _Plan(NamedTuple):
-    """What is fixed at compile time.
-
-    It compares by value, because `inject_hyperparams` makes a new optimizer at every step.
-    """
-
-    rule: Callable[..., Step]
-    constants: tuple[tuple[str, Any], ...]
-    mask: _checks.Mask
-    restart: bool
-    weight_rounding: str
+def _gradient(step: Step, g: jax.Array, p: jax.Array | None) -> Terms:
+    return [(step.sign, g), (step.coupled_decay, p)]
 
 
-def transformation(
-    rule: Callable[..., Step],
-    hyperparameters: Mapping[str, tuple[Any, _checks.Range]],
-    options: Mapping[str, Any],
-    *,
-    accumulator_dtype: Any,
-    weight_rounding: str,
-    weight_decay_mask: Any = None,
-    restart: bool = False,
-    aggregate: int = 0,
-    track_filled: bool = False,
-) -> optax.GradientTransformationExtraArgs:
-    """Makes an Optax transformation of a rule.
-
-    Args:
-        rule: A module-level function, called with the hyperparameters' current values and the
-            options as keywords.
-        hyperparameters: By name, each number or schedule with the range that it must lie in.
-        options: The rule's other arguments, which must be hashable.
-        accumulator_dtype: As in `momentum`.
-        weight_rounding: As in `momentum`.
-        weight_decay_mask: As in `momentum`.
-        restart: As in `momentum`.
-        aggregate: The number of velocities, if the rule has a tuple of them.
-        track_filled: Whether the rule also takes `count` and `filled`, and returns `filled`.
-    """
-    constants, schedules = dict(options), {}
-    arrays: dict[str, jax.Array] = {}
-    for name, (value, allowed) in hyperparameters.items():
-        if callable(value):
-            schedules[name] = jax.jit(value, inline=True), allowed
-        else:
-            value = _checks.number(name, value, allowed)
-            (constants if isinstance(value, float) else arrays)[name] = value
-    dtype = _checks.accumulator_dtype(accumulator_dtype, _storage.DTYPES)
-    plan = _Plan(
-        rule,
-        tuple(constants.items()),
-        _checks.mask(weight_decay_mask),
-        _checks.flag("restart", restart),
-        _checks.choice("weight_rounding", weight_rounding, _weights.ROUNDINGS),
-    )
-
-    def read(count: jax.Array) -> dict[str, jax.Array]:
-        return arrays | {
-            name: _checks.scheduled(name, schedule(count), allowed, count)
-            for name, (schedule, allowed) in schedules.items()
-        }
-
-    def init(params: Tree) -> MomentumState:
-        compensate = weight_rounding == "compensated"
-        state = _state.init(
-            params, dtype, aggregate=aggregate, compensate=compensate, track_filled=track_filled
-        )
-        read(state.count)  # A schedule that starts out of range fails here, outside `jit`.
-        return state
-
-    def update(
-        updates: Tree, state: MomentumState, params: Tree = None, **extra_args: Any
-    ) -> tuple[Tree, MomentumState]:
-        like = _state.template(state)
-        gradients = _trees.pair(updates, like, "the gradients", in_holes="refuse")
-        if params is not None:
-            params = _trees.pair(params, like, "`params`", in_holes="skip")
-        return _update(plan, read(state.count), gradients, state, params)
-
-    return optax.GradientTransformationExtraArgs(init, update)
+def _velocity(step: Step, k: int, old: Stored, g: jax.Array, p: jax.Array | None) -> Terms:
+    return [
+        (step.keep[k], _storage.decode(old)),
+        *_terms.scaled(step.gain[k], _gradient(step, g, p)),
+    ]
 
 
-@functools.partial(jax.jit, static_argnums=0, inline=True)
-def _update(
-    plan: _Plan,
-    arrays: dict[str, jax.Array],
-    gradients: list[Any],
-    state: MomentumState,
-    params: list[Any] | None,
-) -> tuple[Tree, MomentumState]:
-    like, leaves = _state.template(state), _state.unpack(state)
-    paths = _trees.paths(like)
-    dtype = _state.scalar_dtype(leaves)
-    arguments = dict(plan.constants) | {k: jnp.real(x).astype(dtype) for k, x in arrays.items()}
-    if state.filled is not None:
-        arguments |= {"count": state.count, "filled": state.filled}
-    step = plan.rule(**arguments)
-
-    params = [None] * len(leaves) if params is None else params
-    decayed = _decayed(plan.mask, like, params)
-    moving = {}
-    for i, (path, leaf, p) in enumerate(zip(paths, leaves, params, strict=True)):
-        stored = leaf.velocities[0]
-        g = _trees.gradient_for(path, gradients[i], stored.values.shape, stored.dtype)
-        if p is not None:
-            _trees.check_leaf(path, "entry of `params`", p, stored.values.shape, stored.dtype)
-        if g is not None:
-            scalars = _for_leaf(step, i, decayed[i])
-            if p is None:
-                _refuse_without_param(path, scalars, leaf, plan.weight_rounding)
-            moving[i] = scalars, leaf, g, p
-
-    cleared = None
-    if plan.restart:
-        cleared = jnp.asarray(sum(_slope(*row).astype(dtype) for row in moving.values()) < 0)
-
-    updates = []
-    for i, (path, p) in enumerate(zip(paths, params, strict=True)):
-        if i in moving:
-            seed = state.count, _rounding.leaf_id(path)
-            update, leaves[i] = _advance(*moving[i], cleared, seed, plan.weight_rounding)
-        else:
-            stored = leaves[i].velocities[0]
-            update = jnp.zeros_like(stored.values, stored.dtype if p is None else p.dtype)
-        updates.append(update)
-
-    filled = state.filled
-    if filled is not None:
-        moved = np.isin(np.arange(filled.size), list(moving))
-        new = step.filled if cleared is None else jnp.where(cleared, 0, step.filled)
-        filled = jnp.where(moved, new, filled)
-    state = _state.repack(state, leaves, optax.safe_increment(state.count), filled)
-    return _trees.rebuild(like, updates), state
+def _update(step: Step, velocities: list[jax.Array], g: jax.Array, p: jax.Array | None) -> Terms:
+    carried = zip(step.from_velocity, velocities, strict=True)
+    direct = _terms.scaled(step.from_gradient, _gradient(step, g, p))
+    return _terms.scaled(-1.0, [*carried, *direct, (step.from_params, p)])
 
 
 # Compiled on its own, so that leaves of one shape are traced once.
-@functools.partial(jax.jit, static_argnames="weight_rounding")
+@functools.partial(jax.jit, static_argnames="into_weights")
 def _advance(
     step: Step,
     leaf: Leaf,
     g: jax.Array,
-    p: jax.Array | None,
+    p: Any,
     cleared: jax.Array | None,
-    seed: tuple[jax.Array, Any],
-    weight_rounding: str,
+    key: Any,
+    into_weights: bool,
 ) -> tuple[jax.Array, Leaf]:
     """One step of one leaf."""
-    velocities = []
-    direction: Terms = []
+    stored, velocities = [], []
     for k, old in enumerate(leaf.velocities):
-        terms = _velocity_terms(step, k, old, g, p)
+        terms = _velocity(step, k, old, g, p)
         if cleared is not None:
-            terms = _terms.scaled(jnp.where(cleared, 0.0, 1.0), terms)
-        new, velocity = _storage.encode(terms, old, _rounding.noise(g.shape, *seed, k + 1))
-        velocities.append(new)
-        # Reading the stored result spares XLA a copy of the old velocity.
-        direction.append((step.from_velocity[k], velocity))
-    direction += _terms.scaled(step.from_gradient, _gradient_terms(step, g, p))
-    direction.append((step.from_params, p))
-    descent = _terms.scaled(-1.0, direction)
+            terms = _terms.scaled((~cleared).astype(float), terms)
+        # The update reads the velocity as stored, which spares XLA a copy of the old one.
+        new, velocity = _storage.encode(terms, old, key, stream=k + 1)
+        stored.append(new)
+        velocities.append(velocity)
 
-    if p is not None and _rounding.is_narrow(p.dtype) and weight_rounding != "nearest":
-        random = _rounding.noise(g.shape, *seed, 0)
-        update, residual = _weights.deliver(descent, p, leaf.residual, g.dtype, random)
+    terms, residual = _update(step, velocities, g, p), leaf.residual
+    if into_weights:
+        random = _rounding.noise(g.shape, key, stream=0)
+        update, residual = _weights.deliver(terms, p, residual, g.dtype, random)
     else:
-        update, residual = _terms.total(descent, like=velocity).astype(g.dtype), leaf.residual
-    return update, Leaf(tuple(velocities), residual)
-
-
-def _gradient_terms(step: Step, g: jax.Array, p: jax.Array | None) -> Terms:
-    return [(step.sign, g), (step.coupled_decay, p)]
-
-
-def _velocity_terms(step: Step, k: int, old: Stored, g: jax.Array, p: jax.Array | None) -> Terms:
-    inflow = _terms.scaled(step.gain[k], _gradient_terms(step, g, p))
-    return [(step.keep[k], _storage.decode(old)), *inflow]
+        update = _terms.total(terms, like=velocities[0]).astype(g.dtype)
+    return update, Leaf(tuple(stored), residual)
 
 
 @jax.jit
 def _slope(step: Step, leaf: Leaf, g: jax.Array, p: jax.Array | None) -> jax.Array:
     """One leaf's share of g·v, for the new velocity. The old one restarts far too often."""
-    like = _storage.decode(leaf.velocities[0])
-    terms = [t for k, v in enumerate(leaf.velocities) for t in _velocity_terms(step, k, v, g, p)]
-    gradient, velocity = _terms.total(_gradient_terms(step, g, p), like), _terms.total(terms, like)
-    return _trees.inner(gradient, velocity)
+    terms = [t for k, old in enumerate(leaf.velocities) for t in _velocity(step, k, old, g, p)]
+    velocity = _terms.total(terms, like=g)
+    return _trees.inner(_terms.total(_gradient(step, g, p), like=velocity), velocity)
 
 
-def _for_leaf(step: Step, index: int, decayed: bool) -> Step:
-    """One leaf's scalars, with `None` for each that is known to be 0."""
+def run(
+    step: Step,
+    state: MomentumState,
+    gradients: list[Any],
+    params: list[Any],
+    decayed: list[bool],
+    restart: bool,
+    weight_rounding: str,
+) -> tuple[list[jax.Array], MomentumState]:
+    """One step of every leaf. Returns the updates, in the order of the gradients."""
+    paths, leaves, count = _trees.paths(_state.template(state)), _state.unpack(state), state.count
+    scalars = _by_leaf(step, decayed, count)
+    moving = {}
+    for i, (path, leaf, p) in enumerate(zip(paths, leaves, params, strict=True)):
+        shape, dtype = leaf.velocities[0].values.shape, leaf.velocities[0].dtype
+        if p is not None:
+            _trees.check_leaf(path, "entry of `params`", p, shape, dtype)
+        if (g := _trees.gradient_for(path, gradients[i], shape, dtype)) is not None:
+            if p is None:
+                _refuse_if_param_needed(path, scalars[i], leaf, weight_rounding)
+            moving[i] = scalars[i], leaf, g, p
 
-    def pick(scalar: Scalar) -> Scalar:
-        if isinstance(scalar, float):
-            return scalar or None
-        return scalar[index] if scalar.ndim else scalar
+    cleared = None
+    if restart:
+        dtype = _state.scalar_dtype(leaves)
+        cleared = jnp.asarray(sum(_slope(*row).astype(dtype) for row in moving.values()) < 0)
 
-    step = step if decayed else step._replace(coupled_decay=None, from_params=None)
+    updates, step_key = [], _rounding.step_key(count)
+    for i, (path, p) in enumerate(zip(paths, params, strict=True)):
+        stored = leaves[i].velocities[0]
+        if i not in moving:
+            updates.append(jnp.zeros_like(stored.values, stored.dtype if p is None else p.dtype))
+            continue
+        narrow = weight_rounding != "nearest" and p is not None and _rounding.is_narrow(p.dtype)
+        key = _rounding.leaf_key(step_key, path, count) if narrow or stored.is_rounded else None
+        update, leaves[i] = _advance(*moving[i], cleared, key, narrow)
+        updates.append(update)
+
+    filled = state.filled
+    if filled is not None:
+        new = step.filled if cleared is None else jnp.where(cleared, 0, step.filled)
+        filled = jnp.where(np.isin(np.arange(filled.size), list(moving)), new, filled)
+    return updates, _state.repack(state, leaves, optax.safe_increment(count), filled)
+
+
+def _by_leaf(step: Step, decayed: list[bool], count: jax.Array) -> list[Step]:
+    """Each leaf's own scalars, with `None` for those known to be 0."""
+
+    def prepare(x: Scalar) -> Scalar:
+        return Known(x) or None if isinstance(x, float) else _hints.once(x, count)
+
+    step = jax.tree.map(prepare, step._replace(filled=None))
     # `keep` stays: were the old velocity unused, JAX would donate the wrong buffers to the new.
-    keep = tuple(0.0 if _checks.is_zero(k) else pick(k) for k in step.keep)
-    return jax.tree.map(pick, step._replace(keep=(), filled=None))._replace(keep=keep)
+    step = step._replace(keep=tuple(Known(0) if x is None else x for x in step.keep))
+    undecayed = step._replace(coupled_decay=None, from_params=None)
+    steps = [step if decays else undecayed for decays in decayed]
+    if any(x.ndim for x in jax.tree.leaves(step)):
+        return [_entry(s, _hints.variable(i, count)) for i, s in enumerate(steps)]
+    return steps
 
 
-def _decayed(mask: _checks.Mask, like: Tree, params: list[Any]) -> list[bool]:
-    """Whether weight decay applies to each leaf."""
-    if callable(mask):
-        # Without params a mask may still go by names and shapes, which the velocity has too.
-        known = all(p is not None for p in params)
-        with jax.ensure_compile_time_eval():
-            mask = _checks.mask(mask(_trees.rebuild(like, params) if known else like))
-    if not isinstance(mask, frozenset):
-        return [True] * len(params)
-    what = "`weight_decay_mask`"
-    return _trees.pair_by_path(dict(mask), like, what, in_holes="skip", prefix=True)
+@jax.jit
+def _entry(step: Step, i: jax.Array) -> Step:
+    return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, i, 0, False) if x.ndim else x, step)
 
 
-def _refuse_without_param(path: _trees.Path, step: Step, leaf: Leaf, weight_rounding: str) -> None:
+def _refuse_if_param_needed(path: _trees.Path, step: Step, leaf: Leaf, rounding: str) -> None:
     if step.coupled_decay is not None or step.from_params is not None:
         need = "`weight_decay`"
-    elif leaf.residual is not None or weight_rounding == "stochastic":
-        need = f"Rounding into 16-bit weights (`weight_rounding={weight_rounding!r}`)"
+    elif leaf.residual is not None or rounding == "stochastic":
+        need = f"Rounding into 16-bit weights (`weight_rounding={rounding!r}`)"
     else:
         return
     raise ValueError(

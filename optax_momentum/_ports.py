@@ -6,10 +6,11 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from optax_momentum import _checks, _engine, _rules
+from optax_momentum import _checks, _rules
 from optax_momentum._checks import BETA, FINITE, RATE, Scalar
 from optax_momentum._engine import Step
 from optax_momentum._rules import WeightRounding
+from optax_momentum._transformation import transformation
 
 
 def torch_sgd(
@@ -54,7 +55,7 @@ def torch_sgd(
         rates["dampening"] = dampening, _checks.Range(0.0, 1e-30, "0 with `nesterov=True`")
         if _checks.is_zero(momentum):
             raise ValueError("`nesterov=True` needs a `momentum` above 0, such as 0.9. Got 0.")
-    return _engine.transformation(
+    return transformation(
         _torch_step,
         rates | _rules.decay(weight_decay),
         options,
@@ -117,7 +118,7 @@ def keras_sgd(
         0.10
     """
     rates = {"learning_rate": (learning_rate, RATE), "momentum": (momentum, BETA)}
-    return _engine.transformation(
+    return transformation(
         _keras_step,
         rates | _rules.decay(weight_decay),
         {"nesterov": _checks.flag("nesterov", nesterov)},

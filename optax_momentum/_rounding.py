@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optax_momentum import _trees
+from optax_momentum import _hints, _trees
 
 INWARDS, OUTWARDS = np.uint32(0), np.uint32(2**32 - 1)
 
@@ -41,17 +41,22 @@ def _scramble(x: jax.Array) -> jax.Array:
     return (x ^ (x >> 15)) * np.uint32(0x735A2D97)
 
 
-def leaf_id(path: _trees.Path) -> np.uint32:
-    """Tells leaves apart by path, since their positions repeat across `optax.partition`."""
-    return np.uint32(zlib.crc32("/".join(path).encode()))
+def step_key(count: jax.Array) -> jax.Array:
+    """The seed of one step's noise."""
+    return _hints.once(_scramble(_scramble(count.astype(jnp.uint32) + 1)), count)
 
 
-def noise(shape: tuple[int, ...], count: jax.Array, leaf: Any, stream: int) -> jax.Array:
-    """Random uint32s, best in their high bits: a hash of the element, step, leaf and stream.
+def leaf_key(key: jax.Array, path: _trees.Path, count: jax.Array) -> jax.Array:
+    """The seed of one leaf's noise. It goes by path: positions repeat across `optax.partition`."""
+    return key ^ _hints.variable(zlib.crc32("/".join(path).encode()), count)
+
+
+def noise(shape: tuple[int, ...], key: jax.Array, stream: int) -> jax.Array:
+    """Random uint32s, best in their high bits: a hash of the key, the stream and each index.
 
     Unlike `jax.random`, this is a few operations that fuse into the loop that uses them.
     """
-    x = _scramble(_scramble(count.astype(jnp.uint32) + np.uint32(stream * _GOLDEN % 2**32)) ^ leaf)
+    x = key ^ np.uint32(stream * 0x85EBCA6B % 2**32)
     for axis in range(len(shape)):
         stride = np.uint32(math.prod(shape[axis + 1 :]) * _GOLDEN % 2**32)
         x = x + lax.broadcasted_iota(jnp.uint32, shape, axis) * stride

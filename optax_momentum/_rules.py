@@ -9,9 +9,10 @@ import optax
 from jax import lax
 from jax.typing import DTypeLike
 
-from optax_momentum import _checks, _engine, _state
+from optax_momentum import _checks, _state
 from optax_momentum._checks import BETA, FRACTION, NON_NEGATIVE, RATE, Scalar
 from optax_momentum._engine import Step
+from optax_momentum._transformation import transformation
 
 Form = Literal["sum", "ema", "velocity"]
 WeightRounding = Literal["compensated", "stochastic", "nearest"]
@@ -83,7 +84,7 @@ def momentum(
         O'Donoghue and Candès, *Adaptive restart for accelerated gradient schemes*, 2015.
     """
     options = _form_options(beta, nesterov, form, debias, FORMS)
-    return _engine.transformation(
+    return transformation(
         momentum_step,
         {"learning_rate": (learning_rate, RATE), "beta": (beta, BETA), **decay(weight_decay)},
         options | {"decoupled": _checks.flag("decoupled", decoupled)},
@@ -114,7 +115,7 @@ def scale_by_momentum(
         >>> print(f"{direction:.3f}")
         3.000
     """
-    return _engine.transformation(
+    return transformation(
         momentum_step,
         {"beta": (beta, BETA)},
         _form_options(beta, nesterov, form, debias, ("sum", "ema")) | {"learning_rate": -1.0},
@@ -210,7 +211,7 @@ def qhm(
         Ma and Yarats, *Quasi-hyperbolic momentum and Adam for deep learning*, 2019.
     """
     rates = {"learning_rate": (learning_rate, RATE), "beta": (beta, BETA), "nu": (nu, FRACTION)}
-    return _engine.transformation(
+    return transformation(
         _qhm_step,
         rates | decay(weight_decay),
         {"decoupled": _checks.flag("decoupled", decoupled)},
@@ -254,7 +255,7 @@ def aggmo(
         Lucas, Sun, Zemel and Grosse, *Aggregated momentum*, 2019.
     """
     named = {f"betas[{k}]": (beta, BETA) for k, beta in enumerate(_checks.several("betas", betas))}
-    return _engine.transformation(
+    return transformation(
         _aggmo_step,
         {"learning_rate": (learning_rate, RATE)} | named | decay(weight_decay),
         {"decoupled": _checks.flag("decoupled", decoupled)},

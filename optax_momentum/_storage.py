@@ -29,6 +29,11 @@ class Stored(NamedTuple):
             return self.values.dtype
         return _trees.working_dtype([self.values.dtype])
 
+    @property
+    def is_rounded(self) -> bool:
+        """Whether storing it takes noise."""
+        return self.scale is not None or self.values.dtype == jnp.bfloat16
+
 
 def zeros(path: _trees.Path, param: Any, requested: np.dtype | None) -> Stored:
     """A velocity at rest, sharded like its param."""
@@ -60,18 +65,19 @@ def decode(stored: Stored) -> jax.Array:
     return values * _blocks.spread(stored.scale.astype(jnp.float32), values)
 
 
-def encode(terms: Terms, like: Stored, random: jax.Array) -> tuple[Stored, jax.Array]:
+def encode(terms: Terms, like: Stored, key: Any, stream: int) -> tuple[Stored, jax.Array]:
     """Stores a sum the way `like` is stored, without bias. Also returns what that reads as."""
     velocity = _terms.total(terms, decode(like)).astype(like.dtype)
-    if like.scale is not None:
-        # Summed again, with other scalars: one sum with two readers would become a temporary.
-        shrunk = _terms.total(_terms.scaled(1 / 127, terms), velocity).astype(like.dtype)
-        stored = _quantize(*lax.stop_gradient((velocity, shrunk)), like.scale.shape, random)
-        return stored, _with_derivative_of(velocity, decode(stored))
-    if like.values.dtype == jnp.bfloat16:
-        velocity = _rounding.round_to(jnp.bfloat16, velocity, random)
-    stored = Stored(velocity.astype(like.values.dtype))
-    return stored, decode(stored)
+    if not like.is_rounded:
+        return Stored(velocity), velocity
+    random = _rounding.noise(velocity.shape, key, stream)
+    if like.scale is None:
+        stored = Stored(_rounding.round_to(jnp.bfloat16, velocity, random).astype(jnp.bfloat16))
+        return stored, decode(stored)
+    # Summed again, with other scalars: one sum with two readers would become a temporary.
+    shrunk = _terms.total(_terms.scaled(1 / 127, terms), velocity).astype(like.dtype)
+    stored = _quantize(*lax.stop_gradient((velocity, shrunk)), like.scale.shape, random)
+    return stored, _with_derivative_of(velocity, decode(stored))
 
 
 def _quantize(

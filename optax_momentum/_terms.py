@@ -17,11 +17,16 @@ Terms = list[tuple[Any, Any]]
 """Pairs of a scalar and an array. A scalar of `None` stands for 0, and drops its term."""
 
 
+@jax.tree_util.register_static
+class Known(float):
+    """A scalar that stays a Python float through `jax.jit`, and so costs the compiler nothing."""
+
+
 def scaled(factor: Any, terms: Terms) -> Terms:
     """Multiplies a sum by a scalar."""
     if factor is None:
         return []
-    return [(factor * scalar, x) for scalar, x in terms if scalar is not None]
+    return [(_times(factor, scalar), x) for scalar, x in terms if scalar is not None]
 
 
 def total(terms: Terms, like: jax.Array) -> jax.Array:
@@ -30,5 +35,10 @@ def total(terms: Terms, like: jax.Array) -> jax.Array:
     if not terms:
         return jnp.zeros_like(like)
     dtype = _trees.working_dtype([like.dtype, *(x.dtype for _, x in terms)])
-    products = (jnp.asarray(scalar, dtype) * x.astype(dtype) for scalar, x in terms)
-    return functools.reduce(operator.add, products)
+    return functools.reduce(operator.add, (_times(s, x.astype(dtype)) for s, x in terms))
+
+
+def _times(a: Any, b: Any) -> Any:
+    if isinstance(a, float):
+        return b if a == 1 else float(a) * b
+    return _times(b, a) if isinstance(b, float) else a.astype(b.dtype) * b

@@ -150,14 +150,15 @@ def _write(path: _trees.Path, value: Any, old: Stored, count: jax.Array, k: int)
     _trees.check_leaf(path, "velocity", value, old.values.shape, old.dtype)
     if not isinstance(old.values, jax.core.Tracer) and getattr(old.values, "committed", False):
         value = jax.device_put(value, old.values.sharding)
-    return _encode(value, old, count, _rounding.leaf_id(path), k)
+    # In streams of its own, because the next step draws noise for this same count.
+    return _encode(value, old, _rounding.leaf_key(_rounding.step_key(count), path, count), -1 - k)
 
 
-@functools.partial(jax.jit, static_argnames="k")
-def _encode(value: jax.Array, old: Stored, count: jax.Array, leaf: Any, k: int) -> Stored:
-    # A stream of its own: the next step draws noise for this same count.
-    random = _rounding.noise(value.shape, count, leaf, -1 - k)
-    return _storage.encode([(1.0, value.astype(old.dtype))], old, random)[0]
+@functools.partial(jax.jit, static_argnames="stream")
+def _encode(value: jax.Array, old: Stored, key: jax.Array, stream: int) -> Stored:
+    # Adding to zeros gives a new array, which is sharded like the old one.
+    velocity = jnp.zeros_like(old.values, old.dtype) + value.astype(old.dtype)
+    return _storage.encode([(1.0, velocity)], old, key, stream)[0]
 
 
 def convert_velocity(
