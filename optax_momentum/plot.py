@@ -91,7 +91,7 @@ def paths(
 def _diverges(loss_fn: Callable[[jax.Array], Any], track: np.ndarray) -> bool:
     """Whether a run ends uphill of its start and far beyond its first step, unlike a swing."""
     distance = abs(track - track[0]).max(axis=1)
-    near = distance[-1] <= 10 * distance[1]
+    near = distance[-1] <= 3 * distance[1]
     return not (np.isfinite(track).all() and (near or loss_fn(track[-1]) <= loss_fn(track[0])))
 
 

@@ -16,7 +16,7 @@ import pytest
 import optax_momentum as om
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 pytestmark = pytest.mark.usefixtures("lenient")
 
 
