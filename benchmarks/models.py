@@ -107,8 +107,8 @@ def gpt2() -> list[Shape]:
 
 def untuned() -> list[Shape]:
     """Shapes that played no part in tuning: odd widths, tall tables, PyTorch's kernel layout."""
-    tables = [(30522, 312), (100003, 24), (1200, 312), (312, 1200), (1500, 1100)]
-    return [*tables, (640, 320, 3, 3), (960, 1, 5, 5), (8, 600, 200), (312,), (1200,), ()]
+    tables = [(21128, 384), (60013, 40), (1408, 352), (352, 1408), (1800, 900)]
+    return [*tables, (448, 224, 3, 3), (672, 1, 5, 5), (12, 500, 160), (352,), (1408,), ()]
 
 
 SHAPES: dict[str, list[Shape]] = {

@@ -31,7 +31,8 @@ def grid_shape(shape: Shape) -> Shape:
             math.gcd(n, _SHARDS) / (1 if n % b else math.gcd(n // b, _SHARDS)) for n, b in axes
         )
         padded = any(n % b for n, b in axes)
-        return shards_lost, padded, abs(math.prod(block) - _USUAL), *(-b for b in block[::-1])
+        slow = block[-1] not in (1, 8, 24, 32)  # As measured on CPU, where rows are vectorised.
+        return shards_lost, padded, slow, abs(math.prod(block) - _USUAL), *(-b for b in block[::-1])
 
     def grid(block: Shape) -> Shape:
         return tuple(-(-n // b) for n, b in zip(shape, block, strict=True))

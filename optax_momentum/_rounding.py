@@ -54,24 +54,24 @@ def leaf_key(key: jax.Array, path: _trees.Path, count: jax.Array) -> jax.Array:
 def noise(shape: tuple[int, ...], key: jax.Array, stream: int) -> jax.Array:
     """Random uint32s, best in their high bits: a hash of the key, the stream and each index.
 
-    Unlike `jax.random`, this is a few operations that fuse into the loop that uses them.
+    Any two elements are uncorrelated, which is what unbiased sums need. Unlike `jax.random`, this
+    is one multiplication that fuses into the loop that uses it.
     """
     x = key ^ np.uint32(stream * 0x85EBCA6B % 2**32)
     for axis in range(len(shape)):
         stride = np.uint32(math.prod(shape[axis + 1 :]) * _GOLDEN % 2**32)
         x = x + lax.broadcasted_iota(jnp.uint32, shape, axis) * stride
-    return _scramble(x)
+    return x * (2 * x + 1)  # A permutation, so each element's noise is exactly uniform.
 
 
 def drop_bits(x: jax.Array, dropped: int, random: Any) -> jax.Array:
     """Rounds away a float32's last bits. `random` is as in `round_to`."""
-    bits = to_bits(x)
+    bits = to_bits(jnp.where(jnp.isnan(x), jnp.nan, x))  # A GPU's NaN would carry over into 0.
     if random is None:
         nudge = ((bits >> dropped) & 1) + (2 ** (dropped - 1) - 1)  # Ties go to even.
     else:
         nudge = random >> (32 - dropped)
-    rounded = from_bits((bits + nudge) & np.uint32(2**32 - 2**dropped))
-    return jnp.where(jnp.isnan(x), x, rounded)  # The carry could turn a NaN into a zero.
+    return from_bits((bits + nudge) & np.uint32(2**32 - 2**dropped))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

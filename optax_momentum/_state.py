@@ -75,8 +75,7 @@ def init(
     ranks = range(aggregate or 1)
     values = [tree(x.velocities[k].values for x in leaves) for k in ranks]
     scales = [
-        tree(x.velocities[k].scale for x in leaves) if dtype == jnp.int8 else None
-        for k in ranks
+        tree(x.velocities[k].scale for x in leaves) if dtype == jnp.int8 else None for k in ranks
     ]
     if any(x.residual is not None for x in leaves):
         values[0] = Compensated(values[0], tree(x.residual for x in leaves))

@@ -13,7 +13,6 @@ from optax_momentum._rounding import (
     OUTWARDS,
     drop_bits,
     from_bits,
-    is_narrow,
     round_to,
     to_bits,
 )
@@ -37,32 +36,30 @@ def deliver(
     def total(factor: float, terms: Terms) -> jax.Array:
         return _terms.total(_terms.scaled(factor, terms), weight).astype(jnp.float32)
 
-    def target(sign: float) -> jax.Array:
-        return total(sign, [*step, (1.0, param)])
-
-    def update(sign: float, side: jax.Array) -> jax.Array:
-        move = sign * round_to(param.dtype, target(sign), side) - weight
-        return round_to(dtype, move, None) if is_narrow(dtype) else move
+    def update(side: jax.Array) -> jax.Array:
+        # Reached through its mirror image, so that it shares no array with the residual. XLA
+        # would spend a param-sized temporary on one.
+        mirrored = total(-1.0, [*step, (1.0, param)])
+        return (-round_to(param.dtype, mirrored, side) - weight).astype(dtype)
 
     if residual is None:
-        return update(1.0, random).astype(dtype), None
+        return update(random), None
 
-    exact = target(1.0)
+    target = total(1.0, [*step, (1.0, param)])
     owed = from_bits(to_bits(residual.astype(jnp.float32)) & ~_LAST_BIT)
-    outwards = (round_to(param.dtype, exact + owed, None) > exact) == (exact > 0)
-    landed = round_to(param.dtype, weight + update(1.0, _side(outwards)), None)
-    # `exact` has lost the step's last digits, so the step is summed again. Doubled, it shares no
-    # product with `exact`, which is then compiled to round just as its mirror image below.
-    missed = (total(2.0, step) - 2 * (landed - weight)) / 2
-    # Rounded at random, or steps far smaller than the residual would be lost in their turn.
-    owed = drop_bits(lax.stop_gradient(owed + missed), 17, random)
+    outwards = (round_to(param.dtype, target + owed, None) > target) == (target > 0)
+    moved = round_to(param.dtype, target, _side(outwards)) - weight
+    # `target` has lost the step's last digits, so the step is summed again. Doubled, it shares no
+    # product with `target`, which is then compiled to round just as its mirror image does.
+    owed = lax.stop_gradient(owed + (total(2.0, step) - 2 * moved) / 2)
+    owed = jnp.where(owed == 0, jnp.finfo(jnp.float32).tiny, owed)  # A subnormal may be flushed.
 
-    # The update must share no array with the above, or XLA spends a param-sized temporary on it.
-    # So it reads the choice from the new residual's last bit, and computes the mirror image.
-    owed = jnp.where(owed == 0, jnp.finfo(jnp.float32).tiny, owed)  # A subnormal would be flushed.
-    residual = from_bits(to_bits(owed) | jnp.where(outwards, _LAST_BIT, 0)).astype(residual.dtype)
-    outwards = (to_bits(residual.astype(jnp.float32)) & _LAST_BIT) != 0
-    return update(-1.0, _side(outwards)).astype(dtype), residual
+    # Rounded at random, or steps far smaller than the residual would be lost in their turn. Its
+    # last bit takes the choice to the update: were that to read the old residual, XLA could
+    # overwrite neither the residual nor the param, and would copy one of them.
+    bits = to_bits(drop_bits(owed, 17, random)) | jnp.where(outwards, _LAST_BIT, 0)
+    residual = from_bits(bits).astype(residual.dtype)
+    return update(_side(to_bits(residual.astype(jnp.float32)) & _LAST_BIT != 0)), residual
 
 
 def _side(outwards: jax.Array) -> jax.Array:

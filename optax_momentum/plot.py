@@ -66,7 +66,9 @@ def paths(
     steps = _checks.whole("steps", steps, 1)
     tracks = {label: _track(loss_fn, tx, first, steps) for label, tx in optimizers.items()}
     lost = {label: _diverges(loss_fn, track) for label, track in tracks.items()}
-    shown = np.concatenate([x for k, x in tracks.items() if not lost[k]] or [np.outer([1, -1], first)])
+    shown = np.concatenate(
+        [x for k, x in tracks.items() if not lost[k]] or [np.outer([1, -1], first)]
+    )
     low, high = shown.min(axis=0), shown.max(axis=0)
     margin = np.where(high > low, 0.12 * (high - low), 1.0)
     xlim = xlim or (low[0] - margin[0], high[0] + margin[0])

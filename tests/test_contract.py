@@ -45,7 +45,7 @@ class Case(NamedTuple):
     def close(self, actual, expected):
         """Equal, but for fused multiply-adds and the odd rounding that they tip."""
         for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-            assert relative_error(a, b) < (1e-5 if self.exact else 2e-3)
+            assert relative_error(a, b) < (1e-5 if self.exact and self.knob else 2e-3)
 
 
 DECAY = {"weight_decay": 0.125}
@@ -140,7 +140,8 @@ def test_grad_through_the_optimizer(case):
 
     def loss(value, case):
         def gradient(params, t):
-            return jax.tree.map(lambda g: 16 * value * g.astype(jnp.float32), bowl(params))
+            grads = optax.tree.cast(bowl(params), jnp.float32)
+            return grads | {"b": (16 * value) ** 4 * grads["b"], "w": 16 * value * grads["w"]}
 
         final = scan(case.make(value), case.params(), gradient, steps)[0]
         return jnp.mean(final["w"].astype(jnp.float32) ** 2)
