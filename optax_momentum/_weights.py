@@ -13,6 +13,7 @@ from optax_momentum._rounding import (
     OUTWARDS,
     drop_bits,
     from_bits,
+    is_narrow,
     round_to,
     to_bits,
 )
@@ -36,11 +37,15 @@ def deliver(
     def total(factor: float, terms: Terms) -> jax.Array:
         return _terms.total(_terms.scaled(factor, terms), weight).astype(jnp.float32)
 
+    def sent(move: jax.Array) -> jax.Array:
+        # A move as large as the weight itself may not fit in 16 bits.
+        return round_to(dtype, move, None) if is_narrow(dtype) else move
+
     def update(side: jax.Array) -> jax.Array:
         # Reached through its mirror image, so that it shares no array with the residual. XLA
         # would spend a param-sized temporary on one.
         mirrored = total(-1.0, [*step, (1.0, param)])
-        return (-round_to(param.dtype, mirrored, side) - weight).astype(dtype)
+        return sent(-round_to(param.dtype, mirrored, side) - weight).astype(dtype)
 
     if residual is None:
         return update(random), None
@@ -48,7 +53,8 @@ def deliver(
     target = total(1.0, [*step, (1.0, param)])
     owed = from_bits(to_bits(residual.astype(jnp.float32)) & ~_LAST_BIT)
     outwards = (round_to(param.dtype, target + owed, None) > target) == (target > 0)
-    moved = round_to(param.dtype, target, _side(outwards)) - weight
+    move = sent(round_to(param.dtype, target, _side(outwards)) - weight)
+    moved = round_to(param.dtype, weight + move, None) - weight
     # `target` has lost the step's last digits, so the step is summed again. Doubled, it shares no
     # product with `target`, which is then compiled to round just as its mirror image does.
     owed = lax.stop_gradient(owed + (total(2.0, step) - 2 * moved) / 2)

@@ -141,7 +141,7 @@ def test_grad_through_the_optimizer(case):
     def loss(value, case):
         def gradient(params, t):
             grads = optax.tree.cast(bowl(params), jnp.float32)
-            return grads | {"b": (16 * value) ** 4 * grads["b"], "w": 16 * value * grads["w"]}
+            return grads | {"w": grads["w"].at[:16].multiply(16 * value)}
 
         final = scan(case.make(value), case.params(), gradient, steps)[0]
         return jnp.mean(final["w"].astype(jnp.float32) ** 2)
