@@ -1,7 +1,7 @@
 """Checks hyperparameters and options. Arrays are checked in `_trees`."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,8 +12,6 @@ from optax_momentum import _trees
 
 Scalar = Any
 """A Python float, or an array that may be traced."""
-
-Mask = frozenset[tuple[_trees.Path, bool]] | Callable[[_trees.Tree], _trees.Tree] | None
 
 # Once compiled, a schedule that ends at 0 can end a rounding error below it.
 _SLACK = 1e-5
@@ -154,12 +152,14 @@ def accumulator_dtype(value: Any, choices: Sequence[str]) -> np.dtype | None:
     return dtype
 
 
-def mask(value: Any) -> Mask:
-    """Checks a weight decay mask, and makes it hashable."""
-    # An Equinox module full of booleans is callable too, but it is a tree.
-    if value is None or (callable(value) and all(map(callable, jax.tree.leaves(value)))):
-        return value
-    return frozenset(
-        (path, leaf is not None and flag("/".join(("weight_decay_mask", *path)), leaf))
-        for path, leaf in _trees.entries(value)
-    )
+def is_function(value: Any) -> bool:
+    """Whether a mask must be called. An Equinox module of booleans is callable, but is a tree."""
+    return callable(value) and all(map(callable, jax.tree.leaves(value)))
+
+
+def mask(tree: Any) -> Any:
+    """Checks that a weight decay mask holds only booleans."""
+    if any(type(leaf) is not bool for leaf in jax.tree.leaves(tree)):
+        for path, leaf in _trees.entries(tree):
+            flag("/".join(("weight_decay_mask", *path)), False if leaf is None else leaf)
+    return tree

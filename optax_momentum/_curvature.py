@@ -28,12 +28,12 @@ def curvature(
     """The smallest and largest eigenvalue of a loss's Hessian, for `theory.optimal`.
 
     It runs SciPy's LOBPCG on Hessian-vector products, so call it outside `jax.jit`. The largest
-    is rounded up by its error bound, because a rate chosen for too small a value diverges.
+    is rounded up by its residual, because a rate chosen for too small a value diverges.
 
     Args:
         loss_fn: Called as `loss_fn(params, *args)`. It returns a real scalar.
-        params: Where to measure. Integer leaves are held fixed, and 16-bit leaves are widened.
-        *args: Arrays for `loss_fn`, such as the data.
+        params: Where to measure. Leaves other than floats are held fixed, and 16-bit ones widened.
+        *args: Anything else for `loss_fn`, such as the data.
         rtol: The relative error allowed in the smallest. The largest gets a twentieth of it.
         max_steps: The most iterations, of one product each, to spend on either end.
         seed: Seeds the starting vector.
@@ -76,31 +76,37 @@ def curvature(
 
 def _hessian(loss_fn: Callable[..., Any], params: Tree, args: Any) -> tuple[_Product, int, float]:
     """The Hessian as a function of real columns, with its size and its relative precision."""
-    leaves, parts = [], {}
-    for i, (path, leaf) in enumerate(x for x in _trees.entries(params) if x[1] is not None):
-        dtype = _trees.param_dtype(path, leaf)
-        leaves.append(leaf)
-        if _trees.is_trainable(dtype):
-            x = jnp.asarray(leaf, _trees.working_dtype([dtype]))
-            parts[i] = (x.real, x.imag) if _trees.is_complex(dtype) else (x,)
+    inputs = params, args
+    leaves, moving = jax.tree.leaves(inputs), len(jax.tree.leaves(params))
+    fixed, parts = {}, {}
+    for i, leaf in enumerate(leaves):
+        x = _trees.as_array(leaf) if i < moving and not isinstance(leaf, int) else leaf
+        if not isinstance(x, jax.Array | np.ndarray | np.number):
+            continue
+        if i < moving and _trees.is_trainable(x.dtype):
+            x = jnp.asarray(x)
+            x = x.astype(_trees.working_dtype([x.dtype]))
+            parts[i] = (x.real, x.imag) if _trees.is_complex(x.dtype) else (x,)
+        else:
+            fixed[i] = x
     eps = max((float(jnp.finfo(x.dtype).eps) for x in jax.tree.leaves(parts)), default=0.0)
     point, unravel = ravel_pytree(parts)
     if not point.size:
         raise ValueError("`params` has no floating-point entries, so there is no curvature.")
 
     @jax.jit
-    def times(vector: jax.Array, point: jax.Array, args: Any) -> jax.Array:
+    def times(vector: jax.Array, point: jax.Array, fixed: dict[int, Any]) -> jax.Array:
         def loss(flat: jax.Array) -> jax.Array:
             moved = {i: jax.lax.complex(*x) if x[1:] else x[0] for i, x in unravel(flat).items()}
-            tree = _trees.rebuild(params, [moved.get(i, leaf) for i, leaf in enumerate(leaves)])
-            return loss_fn(tree, *args)
+            tree, rest = _trees.rebuild(inputs, (dict(enumerate(leaves)) | fixed | moved).values())
+            return loss_fn(tree, *rest)
 
         # Reverse over reverse, since a `custom_vjp` in the loss has no forward mode.
         with jax.default_matmul_precision("highest"):
             return jax.grad(lambda flat: _trees.inner(jax.grad(loss)(flat), vector))(point)
 
     def product(columns: np.ndarray) -> np.ndarray:
-        result = np.stack([times(x.astype(point.dtype), point, args) for x in columns.T], axis=1)
+        result = np.stack([times(x.astype(point.dtype), point, fixed) for x in columns.T], axis=1)
         if not np.isfinite(result).all():
             raise ValueError(
                 "The Hessian of `loss_fn` is not finite at `params`. Measure at a point where the "
@@ -114,36 +120,35 @@ def _hessian(loss_fn: Callable[..., Any], params: Tree, args: Any) -> tuple[_Pro
 def _extreme(
     product: _Product, vector: np.ndarray, end: str, rtol: float, noise: float, max_steps: int
 ) -> tuple[float, float]:
-    """One end of the spectrum, and the residual that bounds its error."""
+    """One end of the spectrum, and its residual."""
     from scipy.sparse.linalg import lobpcg  # Slow to import, and needed only here.
 
-    steps = 0
+    steps, passes, previous = 0, 0, np.inf
     while True:
         vector = vector / np.linalg.norm(vector)
         image = product(vector)
         value = np.vdot(vector, image).item()
         residual = float(np.linalg.norm(image - value * vector))
-        # LOBPCG's tolerance is absolute, so it is tightened as the estimate shrinks.
-        tolerance = max(rtol * abs(value), 2 * noise)
-        # A random vector can pass by luck when nearly all the eigenvalues are equal.
-        if residual <= (tolerance if steps else 2 * noise):
+        # A small residual only shows that some eigenvalue is near. One further out starts with
+        # 1/√n of the vector, so it takes a residual that much smaller to rule it out, or else a
+        # value that stays put while the number of steps doubles.
+        near = max(rtol * abs(value), 2 * noise)
+        certain = max(near / 10 / np.sqrt(len(vector)), 2 * noise)
+        passes = passes + 1 if residual <= near else 0
+        if residual <= certain or (passes > 1 and abs(value - previous) <= near):
             return value, residual
         if steps >= max_steps:
-            warnings.warn(
-                f"The {end} curvature has not converged after {steps} steps: it is {value:.3g} or "
-                f"beyond, with a residual of {residual:.3g}. Raise `max_steps`.",
-                RuntimeWarning,
-                stacklevel=3,
-            )
+            if not passes:
+                message = (
+                    f"The {end} curvature has not converged after {steps} steps: it is {value:.3g} "
+                    f"or beyond, with a residual of {residual:.3g}. Raise `max_steps`."
+                )
+                warnings.warn(message, RuntimeWarning, stacklevel=3)
             return value, residual
+        more = min(max(steps, 30), max_steps - steps)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # It is judged above, on a fresh product.
-            _, vector, history = lobpcg(
-                product,
-                vector,
-                tol=min(tolerance / 2, residual / 100) if not steps else tolerance / 2,
-                maxiter=max_steps - steps,
-                largest=end == "largest",
-                retResidualNormsHistory=True,
-            )
-        steps += max(len(history), 1)
+            vector = lobpcg(
+                product, vector, tol=certain / 2, maxiter=more, largest=end == "largest"
+            )[1]
+        steps, previous = steps + more, value

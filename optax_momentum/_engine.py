@@ -101,7 +101,7 @@ def run(
     state: MomentumState,
     gradients: list[Any],
     params: list[Any],
-    decayed: list[bool],
+    decayed: tuple[bool, ...],
     restart: bool,
     weight_rounding: str,
 ) -> tuple[list[jax.Array], MomentumState]:
@@ -141,7 +141,7 @@ def run(
     return updates, _state.repack(state, leaves, optax.safe_increment(count), filled)
 
 
-def _by_leaf(step: Step, decayed: list[bool], count: jax.Array) -> list[Step]:
+def _by_leaf(step: Step, decayed: tuple[bool, ...], count: jax.Array) -> list[Step]:
     """Each leaf's own scalars, with `None` for those known to be 0."""
 
     def prepare(x: Scalar) -> Scalar:

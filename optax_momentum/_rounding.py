@@ -18,6 +18,7 @@ from optax_momentum import _hints, _trees
 
 INWARDS, OUTWARDS = np.uint32(0), np.uint32(2**32 - 1)
 
+_NAN = np.uint32(0x7FC00000)  # A GPU's own NaN is all ones, and a carry would turn it into 0.
 _GOLDEN = 0x9E3779B1  # 2**32 over the golden ratio: its multiples spread evenly.
 
 
@@ -66,7 +67,7 @@ def noise(shape: tuple[int, ...], key: jax.Array, stream: int) -> jax.Array:
 
 def drop_bits(x: jax.Array, dropped: int, random: Any) -> jax.Array:
     """Rounds away a float32's last bits. `random` is as in `round_to`."""
-    bits = to_bits(jnp.where(jnp.isnan(x), jnp.nan, x))  # A GPU's NaN would carry over into 0.
+    bits = jnp.where(jnp.isnan(x), _NAN, to_bits(x))
     if random is None:
         nudge = ((bits >> dropped) & 1) + (2 ** (dropped - 1) - 1)  # Ties go to even.
     else:

@@ -1,5 +1,6 @@
 """The linear rules. Each is a constructor, and a function that gives one step's scalars."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -137,7 +138,7 @@ def _form_options(
     return {
         "nesterov": _checks.flag("nesterov", nesterov),
         "form": form,
-        "beta_schedule": beta if debias and callable(beta) else None,
+        "beta_schedule": functools.partial(beta) if debias and callable(beta) else None,
     }
 
 

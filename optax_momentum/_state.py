@@ -87,6 +87,21 @@ def init(
     return MomentumState(count, values[0], scales[0], filled)
 
 
+def check(state: Any, *, aggregate: int, track_filled: bool) -> None:
+    """Refuses a state that `init` with these arguments could not have made."""
+    if not isinstance(state, MomentumState):
+        raise TypeError(
+            f"`state` is a {type(state).__name__}, not what `init` returned. The order is "
+            "`update(grads, state, params)`; restore a checkpoint into the structure from `init`."
+        )
+    found = width(state) if isinstance(state, AggMoState) else 0, state.filled is not None
+    if found != (aggregate, track_filled):
+        raise ValueError(
+            "`state` comes from another rule, or from other `debias` or `betas`. Carry it over "
+            "with `set_velocity(optimizer.init(params), get_velocity(state), get_count(state))`."
+        )
+
+
 def scalar_dtype(leaves: Sequence[Leaf]) -> np.dtype:
     """The real dtype in which to compute a step's scalars."""
     return jnp.finfo(_trees.working_dtype({x.velocities[0].dtype for x in leaves})).dtype

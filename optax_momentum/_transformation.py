@@ -22,7 +22,6 @@ class _Plan(NamedTuple):
 
     rule: Callable[..., Step]
     constants: tuple[tuple[str, Any], ...]
-    mask: _checks.Mask
     restart: bool
     weight_rounding: str
 
@@ -57,15 +56,17 @@ def transformation(
     arrays: dict[str, jax.Array] = {}
     for name, (value, allowed) in hyperparameters.items():
         if callable(value):
-            schedules[name] = jax.jit(value, inline=True), allowed
+            # A new function, or JAX would reuse what it traced for an earlier optimizer.
+            schedules[name] = jax.jit(functools.partial(value), inline=True), allowed
         else:
             value = _checks.number(name, value, allowed)
             (constants if isinstance(value, float) else arrays)[name] = value
     dtype = _checks.accumulator_dtype(accumulator_dtype, _storage.DTYPES)
+    if not _checks.is_function(weight_decay_mask):
+        _checks.mask(weight_decay_mask)
     plan = _Plan(
         rule,
         tuple(constants.items()),
-        _checks.mask(weight_decay_mask),
         _checks.flag("restart", restart),
         _checks.choice("weight_rounding", weight_rounding, _weights.ROUNDINGS),
     )
@@ -87,18 +88,21 @@ def transformation(
     def update(
         updates: Tree, state: MomentumState, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, MomentumState]:
+        _state.check(state, aggregate=aggregate, track_filled=track_filled)
         like = _state.template(state)
         gradients = _trees.pair(updates, like, "the gradients", in_holes="refuse")
         if params is not None:
             params = _trees.pair(params, like, "`params`", in_holes="skip")
-        return _update(plan, read(state.count), gradients, state, params)
+        decayed = _decayed(weight_decay_mask, like, params)
+        return _update(plan, decayed, read(state.count), gradients, state, params)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-@functools.partial(jax.jit, static_argnums=0, inline=True)
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
 def _update(
     plan: _Plan,
+    decayed: tuple[bool, ...] | None,
     arrays: dict[str, jax.Array],
     gradients: list[Any],
     state: MomentumState,
@@ -108,27 +112,26 @@ def _update(
     arguments = dict(plan.constants) | {k: jnp.real(x).astype(dtype) for k, x in arrays.items()}
     if state.filled is not None:
         arguments |= {"count": state.count, "filled": state.filled}
-    params = [None] * len(gradients) if params is None else params
+    params = [None] * len(gradients) if params is None else list(map(_trees.as_array, params))
     updates, state = _engine.run(
         plan.rule(**arguments),
         state,
         gradients,
         params,
-        _decayed(plan.mask, like, params),
+        decayed or (True,) * len(params),
         plan.restart,
         plan.weight_rounding,
     )
     return _trees.rebuild(like, updates), state
 
 
-def _decayed(mask: _checks.Mask, like: Tree, params: list[Any]) -> list[bool]:
-    """Whether weight decay applies to each leaf."""
-    if callable(mask):
+def _decayed(mask: Any, like: Tree, params: list[Any] | None) -> tuple[bool, ...] | None:
+    """Whether weight decay applies to each leaf, if there is a mask."""
+    if mask is None:
+        return None
+    if _checks.is_function(mask):
         # Without params a mask may still go by names and shapes, which the velocity has too.
-        known = all(p is not None for p in params)
         with jax.ensure_compile_time_eval():
-            mask = _checks.mask(mask(_trees.rebuild(like, params) if known else like))
-    if not isinstance(mask, frozenset):
-        return [True] * len(params)
-    what = "`weight_decay_mask`"
-    return _trees.pair_by_path(dict(mask), like, what, in_holes="skip", prefix=True)
+            mask = _checks.mask(mask(like if params is None else _trees.rebuild(like, params)))
+    flags = _trees.pair(mask, like, "`weight_decay_mask`", in_holes="skip", prefix=True)
+    return tuple(map(bool, flags))

@@ -62,23 +62,18 @@ def rebuild(like: Tree, leaves: Iterable[Any]) -> Tree:
     return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
-def pair(tree: Tree, like: Tree, what: str, *, in_holes: Literal["skip", "refuse"]) -> list[Any]:
-    """Lists what `tree` holds for each leaf of `like`, with `None` where it holds nothing."""
+def pair(
+    tree: Tree, like: Tree, what: str, *, in_holes: Literal["skip", "refuse"], prefix: bool = False
+) -> list[Any]:
+    """Lists what `tree` holds for each leaf of `like`.
+
+    A `None` covers a whole subtree, and with `prefix` any value does. `in_holes` says what to do
+    with a value where `like` has a hole.
+    """
     leaves, structure = cast(tuple[list[Any], Any], jax.tree.flatten(tree))
     if structure == jax.tree.structure(like):
         return leaves
-    return pair_by_path(dict(entries(tree)), like, what, in_holes=in_holes)
-
-
-def pair_by_path(
-    given: dict[Path, Any],
-    like: Tree,
-    what: str,
-    *,
-    in_holes: Literal["skip", "refuse"],
-    prefix: bool = False,
-) -> list[Any]:
-    """Pairs by path. A `None` covers a whole subtree, and with `prefix` any value does."""
+    given = dict(entries(tree))
     wanted = dict(entries(like))
     used, leaves = set(), []
     for path, leaf in wanted.items():
@@ -145,6 +140,11 @@ def param_dtype(path: Path, param: Any) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(dtype)
 
 
+def as_array(leaf: Any) -> Any:
+    """Makes an array of a Python number, which `jax.jit` does too unless it is disabled."""
+    return jnp.asarray(leaf) if isinstance(leaf, int | float | complex) else leaf
+
+
 def check_leaf(path: Path, what: str, leaf: Any, shape: tuple[int, ...], dtype: Any) -> None:
     """Refuses a leaf that would be broadcast, or would lose its imaginary part."""
     if leaf.shape != shape:
@@ -163,6 +163,7 @@ def gradient_for(path: Path, gradient: Any, shape: tuple[int, ...], dtype: Any) 
     """Checks a gradient against its leaf. Returns it in the update's dtype, or `None` to rest."""
     if gradient is None:
         return None
+    gradient = as_array(gradient)
     check_leaf(path, "gradient", gradient, shape, dtype)
     if not is_trainable(dtype):
         if is_trainable(gradient.dtype):

@@ -101,6 +101,11 @@ def set_velocity(state: Any, velocity: Tree, count: ArrayLike | None = None) -> 
         (Array([1., 2.], dtype=float32), 150)
     """
     ours = _alike(_search.find(state))[0]
+    if np.ndim(ours.count):
+        raise ValueError(
+            f"This state is a batch of shape {ours.count.shape}. Call `set_velocity` under the "
+            "same `jax.vmap` or `jax.pmap` as `init`."
+        )
     if not isinstance(ours, AggMoState):
         velocity = (velocity,)
     elif not isinstance(velocity, tuple | list) or len(velocity) != _state.width(ours):
@@ -146,7 +151,13 @@ def _write(path: _trees.Path, value: Any, old: Stored, count: jax.Array, k: int)
     if value is None or not _trees.is_trainable(old.dtype):
         return _search.filled_with(old, 0)
     if not isinstance(value, jax.Array):
-        value = np.asarray(value).copy()  # PyTorch will go on writing to its own buffer.
+        try:
+            value = np.asarray(value).copy()  # PyTorch will go on writing to its own buffer.
+        except (TypeError, RuntimeError) as error:
+            raise TypeError(
+                f"NumPy cannot read the velocity for {_trees.name(path)}: {error}. For a PyTorch "
+                "tensor, pass `tensor.detach().cpu().double()`."
+            ) from error
     _trees.check_leaf(path, "velocity", value, old.values.shape, old.dtype)
     if not isinstance(old.values, jax.core.Tracer) and getattr(old.values, "committed", False):
         value = jax.device_put(value, old.values.sharding)

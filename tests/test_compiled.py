@@ -40,6 +40,14 @@ def test_no_param_sized_temporary(rule, storage):
     assert temporaries(rule(accumulator_dtype=storage)) < (0.25 if storage == "int8" else 0.01)
 
 
+def test_no_copy_for_a_velocity_with_no_memory():
+    tx, params = om.aggmo(0.1, (0.0, 0.9)), jnp.ones(4096)
+    state = tx.init(params)
+    before = [v.unsafe_buffer_pointer() for v in state.velocity]
+    _, state = jax.jit(stepper(tx), donate_argnums=(0, 1))(params + 1, state, params)
+    assert [v.unsafe_buffer_pointer() for v in state.velocity] == before
+
+
 def test_none_for_restart_in_float32():
     assert temporaries(om.momentum(0.1, restart=True, **HEAVY)) < 0.01
 

@@ -149,8 +149,8 @@ def test_grad_through_the_optimizer(case):
     # The reference is a finite difference on the same rule, with nothing rounded.
     options = {k: v for k, v in case.options.items() if k != "accumulator_dtype"}
     smooth = case._replace(options=options, dtype=jnp.float32)
-    ends = jax.vmap(lambda value: loss(value, smooth))(jnp.array([0.0605, 0.0645]))
-    assert_allclose(jax.grad(loss)(0.0625, case), (ends[1] - ends[0]) / 0.004, rtol=0.03)
+    ends = jax.vmap(lambda value: loss(value, smooth))(jnp.array([0.0623, 0.0627]))
+    assert_allclose(jax.grad(loss)(0.0625, case), (ends[1] - ends[0]) / 0.0004, rtol=0.03)
 
 
 def test_wrappers(case, lenient):

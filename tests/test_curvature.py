@@ -48,6 +48,24 @@ def test_one_outlier_at_each_end_of_a_flat_spectrum():
     assert_allclose(om.curvature(bowl, jnp.ones(1000), 3.0), (3, 3), rtol=1e-5)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_lone_eigenvalue_behind_a_large_cluster(seed):
+    curvatures = jnp.ones(10**5).at[0].set(1.2).at[1:50000].set(0.1)
+    assert_allclose(om.curvature(bowl, curvatures, curvatures, seed=seed), (0.1, 1.2), rtol=1e-3)
+    curvatures = jnp.ones(20000).at[0].set(-0.5).at[1:11].set(100.0)
+    with pytest.warns(RuntimeWarning, match="negative"):
+        ends = om.curvature(bowl, curvatures, curvatures, seed=seed)
+    assert_allclose(ends, (-0.5, 100), rtol=1e-3)
+
+
+def test_leaves_and_arguments_that_are_not_numbers():
+    def loss(p, square, scale):
+        return scale * jnp.sum(p["f"](p["w"]) ** (2 if square else 4))
+
+    params = {"w": 1.0, "f": lambda x: 3 * x, "key": jax.random.key(0)}
+    assert_allclose(om.curvature(loss, params, True, np.float32(2)), (36, 36), rtol=1e-5)
+
+
 @pytest.mark.parametrize("size", [10, 1000])
 @pytest.mark.parametrize(("lowest", "words"), [(-2.0, "negative"), (0.0, "0 within rounding")])
 def test_it_says_when_the_loss_is_not_convex(size, lowest, words):

@@ -185,6 +185,8 @@ def test_torch_in_bfloat16():
     tx = om.torch_sgd(0.05, 0.9, accumulator_dtype="bfloat16")
     state = om.set_velocity(tx.init(params), velocity, 150)
     agree(om.get_velocity(state), velocity, tolerance=0)
+    with pytest.raises(TypeError, match=r"leaf '0'.*double\(\)"):
+        om.set_velocity(state, [optimizer.state[p]["momentum_buffer"] for p in net.params])
     agree(train(tx, params, [150], state)[0], net.train(optimizer, [150]), tolerance=2**-7)
 
 

@@ -65,6 +65,14 @@ def test_int8_is_accurate_and_unbiased(shape, scale):
         assert abs(bias.mean()) < 4 * bias.std() / np.sqrt(bias.size)
 
 
+def test_int8_does_not_wrap_around_when_a_block_nearly_cancels():
+    tx = om.momentum(0.1, 0.9, False, "int8")
+    state = om.set_velocity(tx.init(jnp.ones((4096, 256))), jnp.full((4096, 256), 8128.0))
+    left = 1 + np.random.default_rng(0).random((4096, 1)) * np.ones(256)
+    g = (left - 0.9 * f64(om.get_velocity(state))).astype(np.float32)
+    assert abs(velocity_after(tx, g, g, 1, state) - left).max() < 0.05
+
+
 def test_one_huge_element_harms_only_its_own_block():
     tx, g = om.momentum(0.1, 0.9, False, "int8"), normal(0, (64, 256)).at[0, 0].set(1e9)
     wrong = abs(velocity_after(tx, g, g, 1) - f64(g)) > 0.04
@@ -111,7 +119,8 @@ def test_nothing_that_is_not_finite_becomes_finite(storage, dtype):
 @pytest.mark.parametrize("storage", STORAGES)
 def test_zero_stays_zero(storage):
     tx, zeros = om.momentum(0.1, 0.9, False, storage), jnp.zeros(2048)
-    assert not velocity_after(tx, zeros, zeros, 100).any()
+    state = scan(tx, zeros, zeros, 100)[1]
+    assert not state.velocity.any() and not om.get_velocity(state).any()
     assert not scan(tx, zeros.astype(jnp.bfloat16), zeros, 100)[0].any()
 
 

@@ -1,5 +1,7 @@
 """Bad input gets an error that names the cause and the remedy."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -112,6 +114,15 @@ def test_a_gradient_for_a_leaf_that_init_never_saw():
     tx = om.momentum(0.1)
     with refused("entry for leaf 'b'"):
         tx.update({"w": 1.0, "b": 1.0}, tx.init({"w": 1.0, "b": None}))
+
+
+def test_the_state_of_another_rule():
+    rules = om.momentum(0.1), om.torch_sgd(), om.aggmo(0.1), om.aggmo(0.1, [0.9])
+    for tx, other in itertools.permutations(rules, 2):
+        with refused("another rule.*set_velocity"):
+            tx.update(1.0, other.init(1.0))
+    with refused(r"`state` is a dict.*update\(grads, state, params\)"):
+        rules[0].update({"w": 1.0}, {"w": 1.0}, rules[0].init({"w": 1.0}))
 
 
 def test_params_of_the_wrong_shape():

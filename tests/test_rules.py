@@ -1,5 +1,6 @@
 """Small inputs with their right values."""
 
+import dataclasses
 import subprocess
 import sys
 
@@ -162,6 +163,18 @@ def test_restart_judges_the_new_velocity_over_the_whole_tree():
     assert run(tx, [0.0, 0.0], [[4.0, 1.0], [-1.0, 1.0]])[1].velocity == [1.0, 1.5]
 
 
+def test_restart_coasts_on_a_zero_gradient_and_counts_coupled_decay():
+    assert run(om.momentum(1.0, 0.5, restart=True), 0.0, [4.0, 0.0])[1].velocity == 2
+    # The second gradient is 3 - 4 with its decay, against a new velocity of 1.
+    tx = om.momentum(1.0, 0.5, weight_decay=1.0, restart=True)
+    assert run(tx, 0.0, [4.0, 3.0])[1].velocity == 0
+
+
+def test_restart_begins_debiasing_again():
+    tx = om.momentum(1.0, 0.5, form="ema", debias=True, restart=True)
+    assert run(tx, 0.0, [8.0, -1.0, 3.0])[0] == [-8, -8, -11]
+
+
 def test_restart_nearly_matches_the_best_beta():
     curvatures = jnp.geomspace(1e-3, 1.0, 100)
 
@@ -182,15 +195,37 @@ def test_restart_nearly_matches_the_best_beta():
 
 
 def test_a_new_optimizer_with_the_same_settings_is_not_compiled_again():
-    traces = []
+    weight = jnp.ones(2)
+    make = lambda rate: om.momentum(rate, weight_decay=0.1, weight_decay_mask=lambda p: True)  # noqa: E731
+    state, first, second = make(0.1).init(weight), make(jnp.float32(0.1)), make(jnp.float32(0.2))
+    expected = 2 * first.update(weight, state, weight)[0]
+    with jax.no_tracing():
+        updates, _ = second.update(weight, state, weight)
+    assert_allclose(updates, expected)
 
-    def mask(params):
-        traces.append(params)
-        return True
 
-    make = optax.inject_hyperparams(om.momentum, static_args="weight_decay_mask")
-    run(make(table(0.1, 0.2, 0.3), weight_decay=0.1, weight_decay_mask=mask), 1.0, [1.0] * 4)
-    assert len(traces) <= 2  # The weight is a Python float at first, and then an array.
+def test_a_new_optimizer_reads_its_functions_afresh():
+    @dataclasses.dataclass
+    class Setting:  # Unhashable too.
+        value: float
+
+        def __call__(self, _):
+            return self.value
+
+    rate, mask, beta = Setting(0.5), Setting(True), Setting(0.5)
+    for values, expected in [((0.5, True, 0.5), 0.0), ((0.25, False, 0.75), 0.75)]:
+        rate.value, mask.value, beta.value = values
+        tx = om.momentum(
+            rate, beta, form="ema", debias=True, weight_decay=1, weight_decay_mask=mask
+        )
+        state = om.set_velocity(tx.init(1.0), (1 + mask.value) * (1 - beta.value**2), count=2)
+        assert_allclose(run(tx, 1.0, [1.0], state)[0], expected, atol=1e-6)
+
+
+def test_with_jit_disabled_and_nans_trapped():
+    with jax.disable_jit(), jax.debug_nans():
+        tx = om.momentum(table(0.5), 0.5, False, "bfloat16", weight_decay=1.0)
+        assert run(tx, 1.0, [1.0])[0] == [0.0]
 
 
 def test_importing_starts_no_backend_and_loads_no_extra():

@@ -170,6 +170,7 @@ MIXED = optax.partition({0: om.aggmo(0.1), 1: om.momentum(0.1)}, [0, 1]).init([1
         (lambda: om.set_velocity(ONCE, PARAMS | {"d": 1.0}), "entry for leaf 'd'"),
         (lambda: om.set_velocity(ONCE, jax.tree.map(np.transpose, PARAMS)), "'a/w'.*transpose"),
         (lambda: om.set_velocity(ONCE, PARAMS | {"c": np.ones(3) * 1j}), "'c' is complex"),
+        (lambda: om.set_velocity(jax.vmap(om.qhm(1).init)(jnp.ones(2)), 0), "batch.*vmap"),
         (lambda: om.set_velocity(ONCE, PARAMS, count=-1), "count"),
         (lambda: om.set_velocity(om.aggmo(0.1).init(PARAMS), PARAMS), "3 velocities"),
         (lambda: om.convert_velocity(PARAMS, "sum", "ema"), "beta.*None"),
