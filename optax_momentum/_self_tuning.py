@@ -18,7 +18,7 @@ from optax_momentum._trees import Tree
 
 _RANK = 4
 _TINY, _HUGE = 1e-30, 1e30  # Gradients beyond these count as zero and as infinite.
-_LONGEST = 1e15
+_FIRST, _LONGEST = 0.03, 1e15  # A longer first step can leap out of a narrow well.
 _NEGLIGIBLE = 1e-5  # A share of a vector that float32 rounding could have produced.
 _PROBE_AT, _PROBE_EVERY = 30, 100
 
@@ -89,7 +89,7 @@ def self_tuning() -> optax.GradientTransformationExtraArgs:
             basis=basis,
             largest=jnp.zeros((), dtype),
             gradient_norm=jnp.zeros((), dtype),
-            step_length=jnp.full((), 0.3, dtype),
+            step_length=jnp.full((), _FIRST, dtype),
             ceiling=jnp.full((), _LONGEST, dtype),
             directions=jnp.zeros((2, _RANK), dtype),
             curvature=jnp.ones((), dtype),
@@ -233,6 +233,7 @@ def _decide(
     # Otherwise it is bounded by where the last step should have ended, and by the model's record.
     secant = jnp.minimum(_ratio(descent, change @ step), 2)
     limit = secant * jnp.where(reject, 2, 0.5 + 0.2 / (mismatch + 0.01))
+    limit *= jnp.where(state.count == 1, 10.0, 1.0)  # The first step was short on purpose.
     length = jnp.select(
         [wild & anchored & ~probe, wild | (gradient_norm == 0), convex, anchored],
         [0.1, 1, jnp.minimum(reach * norm, limit), explore],

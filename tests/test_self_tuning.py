@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import optax_momentum as om
 from benchmarks import tuning
+from tests.helpers import scan
 
 OPTIMIZER = om.self_tuning()
 SIZE = 24
@@ -249,3 +250,16 @@ def test_sharded_params_follow_the_same_path(axis_type):
         x, state = advance(x, state, shard(bowl(np.asarray(x)).astype(np.float32)))
     assert all(leaf.sharding.is_equivalent_to(x.sharding, 1) for leaf in state.basis)
     np.testing.assert_allclose(x, path(bowl, ZEROS, 5)[-1], atol=1e-3)
+
+
+@pytest.mark.parametrize("width", [0.02, 0.05, 0.2])
+def test_it_stays_in_a_narrow_well(width):
+    z = jnp.linspace(-1, 1, 200)
+
+    def loss(p):
+        peak = p[0] * jnp.exp(-((z - p[1]) ** 2) / 2 / p[2] ** 2)
+        return jnp.mean((peak - jnp.exp(-(z**2) / 2 / width**2)) ** 2)
+
+    start = jnp.array([0.8, 0.6 * width, 1.2 * width])
+    final = scan(om.self_tuning(), start, lambda p, t: jax.grad(loss)(p), 100)[0]
+    assert loss(final) < 1e-6 * loss(start)
