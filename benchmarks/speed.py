@@ -49,7 +49,7 @@ def column(way: str, shapes: str, names: list[str], rounds: int) -> list[float]:
 
 
 def ceiling(shapes: str, rounds: int) -> list[str]:
-    """Our donated step beside PyTorch's fused SGD, and beside a copy from buffer to buffer."""
+    """Our donated step beside PyTorch's fused SGD, and beside a copy through memory."""
     import torch
 
     tree = ways.random_tree(SHAPES[shapes])
@@ -62,16 +62,14 @@ def ceiling(shapes: str, rounds: int) -> list[str]:
         optimizer = torch.optim.SGD(params, ways.RATE, 0.9, fused=True, **options)
         return lambda: optimizer.step() or getattr(torch, device).synchronize()
 
-    # Negated, because XLA runs a plain copy on one thread.
-    copy = jax.jit(
-        lambda _, x: (jax.tree.map(jnp.negative, x),), donate_argnums=0, keep_unused=True
-    )
+    # One read and one write in place is the most that memory gives. XLA would skip a plain copy.
+    copy = jax.jit(lambda x: (jax.tree.map(jnp.negative, x),), donate_argnums=0)
     calls = [
         ways.donated(PAIRS["momentum"].ours, tree),
         fused(),
         ways.donated(PAIRS["Nesterov + decay"].ours, tree),
         fused(nesterov=True, weight_decay=1e-4),
-        ways.looping(copy, (tree,), tree),
+        ways.looping(copy, (tree,)),
     ]
     plain, torch_plain, heavy, torch_heavy, copied = timing.interleave(calls, rounds).T
     gigabytes = sum(x.nbytes for x in tree.values()) / 1e9
@@ -104,7 +102,7 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="fewer cases, in under two minutes")
     parser.add_argument("--only", nargs="+", choices=PAIRS, help="measure just these optimizers")
     args = parser.parse_args()
-    rounds, shapes = (7, BY_SHAPE[:1]) if args.quick else (21, BY_SHAPE)
+    rounds, shapes = (7, BY_SHAPE[:1]) if args.quick else (15, BY_SHAPE)
     print(apart(timing.machine))
     for title, columns, names in [
         ("By way of calling", BY_WAY, CORE[:2] if args.quick else list(PAIRS)),

@@ -83,7 +83,8 @@ def nnx(make: Make, tree: Tree) -> Call:
     from flax import nnx
 
     model = nnx.Dict({name: nnx.Param(jnp.copy(x)) for name, x in tree.items()})
-    optimizer = nnx.Optimizer(model, make(RATE), wrt=nnx.Param)
+    # Copied, because `optax.lbfgs` starts with one array in two places.
+    optimizer = jax.tree.map(jnp.copy, nnx.Optimizer(model, make(RATE), wrt=nnx.Param))
     grads = jax.tree.map(jnp.copy, nnx.state(model))
     step = nnx.jit(lambda m, o, g: o.update(m, g) and None, donate_argnums=(0, 1))
     return lambda: step(model, optimizer, grads) or jax.tree.leaves(model)
