@@ -67,10 +67,16 @@ def test_int8_is_accurate_and_unbiased(shape, scale):
 
 def test_int8_does_not_wrap_around_when_a_block_nearly_cancels():
     tx = om.momentum(0.1, 0.9, False, "int8")
-    state = om.set_velocity(tx.init(jnp.ones((4096, 256))), jnp.full((4096, 256), 8128.0))
-    left = 1 + np.random.default_rng(0).random((4096, 1)) * np.ones(256)
+    old, left = 1 + np.random.default_rng(0).random((2, 4096, 1)) * np.ones(256)
+    state = om.set_velocity(tx.init(old), 1e4 * old)
     g = (left - 0.9 * f64(om.get_velocity(state))).astype(np.float32)
     assert abs(velocity_after(tx, g, g, 1, state) - left).max() < 0.05
+
+
+def test_int8_keeps_a_velocity_whose_scale_would_underflow():
+    g = jnp.full(4096, 1e-36)
+    velocity = velocity_after(om.momentum(0.1, 0.9, False, "int8"), g, g, 1)
+    assert_allclose(velocity.mean(), 1e-36, rtol=0.01)
 
 
 def test_one_huge_element_harms_only_its_own_block():
