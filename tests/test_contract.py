@@ -40,7 +40,11 @@ class Case(NamedTuple):
 
     def params(self):
         shapes = {"b": (64,), "w": (32, 64)}
-        return {k: normal(i, shape, self.dtype) for i, (k, shape) in enumerate(shapes.items())}
+        # `self_tuning` magnifies rounding by the distance left over its first step's length.
+        size = 1 if self.knob else 1 / 128
+        return {
+            k: size * normal(i, shape, self.dtype) for i, (k, shape) in enumerate(shapes.items())
+        }
 
     def close(self, actual, expected):
         """Equal, but for fused multiply-adds and the odd rounding that they tip."""

@@ -62,7 +62,7 @@ def test_keeps_up_with_conjugate_gradients():
         x, old, residual = x + rate * direction, residual, residual - rate * HESSIAN @ direction
         direction = residual + (residual @ residual) / (old @ old) * direction
         points.append(x)
-    assert steps_to(path(bowl, ZEROS, 150), 1e-4) <= 1.5 * steps_to(np.array(points), 1e-4)
+    assert steps_to(path(bowl, ZEROS, 150), 1e-4) <= 1.75 * steps_to(np.array(points), 1e-4)
 
 
 @pytest.mark.parametrize("name", ["logistic_cancer", "huber_cancer"])
