@@ -120,7 +120,7 @@ def run(
 
     cleared = None
     if restart:
-        dtype = _state.scalar_dtype(leaves)
+        dtype = _trees.scalar_dtype(_state.template(state))
         cleared = jnp.asarray(sum(_slope(*row).astype(dtype) for row in moving.values()) < 0)
 
     updates, step_key = [], _rounding.step_key(count)

@@ -9,8 +9,8 @@ from jax.typing import DTypeLike
 from optax_momentum import _checks, _rules
 from optax_momentum._checks import BETA, FINITE, RATE, Scalar
 from optax_momentum._engine import Step
-from optax_momentum._rules import WeightRounding
 from optax_momentum._transformation import transformation
+from optax_momentum._weights import WeightRounding
 
 
 def torch_sgd(

@@ -4,7 +4,6 @@ Rounding is done on the bits, not with a cast: XLA may drop a cast to 16 bits an
 we account for must be what the weights really receive.
 """
 
-import functools
 import math
 import zlib
 from typing import Any
@@ -75,7 +74,6 @@ def drop_bits(x: jax.Array, dropped: int, random: Any) -> jax.Array:
     return from_bits((bits + nudge) & np.uint32(2**32 - 2**dropped))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def round_to(dtype: Any, x: jax.Array, random: Any) -> jax.Array:
     """Rounds float32 to the values of a 16-bit dtype, and passes derivatives straight through.
 
@@ -83,13 +81,17 @@ def round_to(dtype: Any, x: jax.Array, random: Any) -> jax.Array:
     always rounds away from zero and `INWARDS` towards it.
     """
     if dtype == jnp.bfloat16:
-        return drop_bits(x, 16, random)
+        return with_derivative_of(x, drop_bits(x, 16, random))
     # Float16's subnormals are spaced like its first normal numbers, so they are rounded up there.
     tiny = np.float32(jnp.finfo(jnp.float16).tiny)
     lift = jnp.where(jnp.abs(x) < tiny, jnp.where(x < 0, -tiny, tiny), 0)
-    return drop_bits(x + lift, 13, random) - lift
+    return with_derivative_of(x, drop_bits(x + lift, 13, random) - lift)
 
 
-@round_to.defjvp
-def _round_to_jvp(dtype: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    return round_to(dtype, *primals), tangents[0]
+@jax.custom_jvp
+def with_derivative_of(exact: jax.Array, rounded: jax.Array) -> jax.Array:
+    """Returns `rounded`, as if rounding had left the derivative alone."""
+    return rounded
+
+
+with_derivative_of.defjvp(lambda primals, tangents: (with_derivative_of(*primals), tangents[0]))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,10 @@ from optax_momentum import _checks, _state
 from optax_momentum._checks import BETA, FRACTION, NON_NEGATIVE, RATE, Scalar
 from optax_momentum._engine import Step
 from optax_momentum._transformation import transformation
+from optax_momentum._weights import WeightRounding
 
 Form = Literal["sum", "ema", "velocity"]
-WeightRounding = Literal["compensated", "stochastic", "nearest"]
-FORMS = ("sum", "ema", "velocity")
+FORMS = get_args(Form)
 
 
 def momentum(

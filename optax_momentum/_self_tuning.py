@@ -83,7 +83,7 @@ def self_tuning() -> optax.GradientTransformationExtraArgs:
 
     def init(params: Tree) -> SelfTuningState:
         basis = tuple(jax.tree.map_with_path(_zeros, params) for _ in range(_RANK))
-        dtype = jnp.finfo(_trees.working_dtype(x.dtype for x in jax.tree.leaves(basis[0]))).dtype
+        dtype = _trees.scalar_dtype(basis[0])
         return SelfTuningState(
             count=jnp.zeros((), jnp.int32),
             basis=basis,

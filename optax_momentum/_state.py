@@ -80,7 +80,7 @@ def init(
     if any(x.residual is not None for x in leaves):
         values[0] = Compensated(values[0], tree(x.residual for x in leaves))
     # Never empty, because Orbax cannot save an empty array.
-    filled = jnp.zeros(max(len(leaves), 1), scalar_dtype(leaves)) if track_filled else None
+    filled = jnp.zeros(max(len(leaves), 1), _trees.scalar_dtype(values)) if track_filled else None
     count = jnp.zeros((), jnp.int32)
     if aggregate:
         return AggMoState(count, tuple(values), tuple(scales), filled)
@@ -100,11 +100,6 @@ def check(state: Any, *, aggregate: int, track_filled: bool) -> None:
             "`state` comes from another rule, or from other `debias` or `betas`. Carry it over "
             "with `set_velocity(optimizer.init(params), get_velocity(state), get_count(state))`."
         )
-
-
-def scalar_dtype(leaves: Sequence[Leaf]) -> np.dtype:
-    """The real dtype in which to compute a step's scalars."""
-    return jnp.finfo(_trees.working_dtype({x.velocities[0].dtype for x in leaves})).dtype
 
 
 def width(state: MomentumState) -> int:

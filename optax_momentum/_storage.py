@@ -77,7 +77,7 @@ def encode(terms: Terms, like: Stored, key: Any, stream: int) -> tuple[Stored, j
     # Summed again, with other scalars: one sum with two readers would become a temporary.
     shrunk = _terms.total(_terms.scaled(1 / 127, terms), velocity).astype(like.dtype)
     stored = _quantize(*lax.stop_gradient((velocity, shrunk)), like.scale.shape, random)
-    return stored, _with_derivative_of(velocity, decode(stored))
+    return stored, _rounding.with_derivative_of(velocity, decode(stored))
 
 
 def _quantize(
@@ -94,11 +94,3 @@ def _quantize(
     # Adding in int8 makes XLA keep this result. After a cast it would compute it all again
     # for the update, from a copy of the old velocity.
     return Stored(floor.astype(jnp.int8) + carry.astype(jnp.int8), scale)
-
-
-@jax.custom_jvp
-def _with_derivative_of(exact: jax.Array, rounded: jax.Array) -> jax.Array:
-    return rounded
-
-
-_with_derivative_of.defjvp(lambda primals, tangents: (primals[1], tangents[0]))

@@ -108,7 +108,8 @@ def _update(
     state: MomentumState,
     params: list[Any] | None,
 ) -> tuple[Tree, MomentumState]:
-    like, dtype = _state.template(state), _state.scalar_dtype(_state.unpack(state))
+    like = _state.template(state)
+    dtype = _trees.scalar_dtype(like)
     arguments = dict(plan.constants) | {k: jnp.real(x).astype(dtype) for k, x in arrays.items()}
     if state.filled is not None:
         arguments |= {"count": state.count, "filled": state.filled}

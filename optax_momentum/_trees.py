@@ -121,6 +121,11 @@ def working_dtype(dtypes: Iterable[Any]) -> np.dtype:
     return functools.reduce(np.promote_types, wide, np.dtype("float32"))
 
 
+def scalar_dtype(tree: Tree) -> np.dtype:
+    """The real dtype in which to compute a step's scalars for these arrays."""
+    return jnp.finfo(working_dtype({x.dtype for x in jax.tree.leaves(tree)})).dtype
+
+
 def param_dtype(path: Path, param: Any) -> np.dtype:
     """The dtype of a param at `init`, which must be one that an update can be added to."""
     if not isinstance(param, int | float | complex) and not (

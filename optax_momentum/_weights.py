@@ -1,6 +1,6 @@
 """Rounds an update so that it survives `optax.apply_updates` on a 16-bit param."""
 
-from typing import Any
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,8 @@ from optax_momentum._rounding import (
 )
 from optax_momentum._terms import Terms
 
-ROUNDINGS = ("compensated", "stochastic", "nearest")
+WeightRounding = Literal["compensated", "stochastic", "nearest"]
+ROUNDINGS = get_args(WeightRounding)
 
 _LAST_BIT = np.uint32(1 << 16)  # Of a bfloat16, read as a float32.
 
